@@ -1,0 +1,1 @@
+"""The recipe: one strict schema that imports no ML library."""
