@@ -17,6 +17,16 @@ class Section(BaseModel):
         defer_build=True,
     )
 
+    def changed(self) -> list[str]:
+        """The names of the settings that differ from their defaults."""
+        return [name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default]
+
+    def refuse_changed(self, *names: str, because: str) -> None:
+        """For validators: a setting that would be ignored is an error."""
+        for name in names:
+            if name in self.changed():
+                raise ValueError(f"{name} has no effect {because}; leave one of them out")
+
 
 def _listed(value: object) -> object:
     if isinstance(value, str):

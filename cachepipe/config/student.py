@@ -1,0 +1,229 @@
+"""Settings of stage two."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from cachepipe.config.base import Names, Numbers, Section
+from cachepipe.config.teacher import ModelSettings, Seed
+
+Divergence = Literal["forward_kl", "reverse_kl", "jsd"]
+
+
+class StudentSettings(ModelSettings):
+    """The student. Its changes apply in the order of this table, and before `[lora]`."""
+
+    random_init: bool = False
+    """Take only the model's config, and start from random weights."""
+    keep_layers: Numbers = Field(default=[])
+    """Keep only these blocks, counted from 0."""
+    grow_to: int | None = Field(default=None, ge=1)
+    """Append blocks that start as the identity, up to this depth."""
+    reset_layers: Numbers = Field(default=[])
+    """Blocks that start again as the identity, counted after pruning and growing."""
+    trainable: Names = Field(default=[])
+    """Train only the parameters whose names contain one of these patterns; `*` stands for any text."""
+    frozen: Names = Field(default=[])
+    """Leave the parameters whose names contain one of these patterns as they are."""
+    quantize: Literal["int4", "int8"] | None = None
+    """Train with quantised weights in the blocks' linear layers, and export them so."""
+    group_size: int = Field(default=32, ge=1)
+    """How many weights share a scale in int4."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.quantize != "int4":
+            self.refuse_changed("group_size", because='without quantize = "int4"')
+        return self
+
+
+class LoraSettings(Section):
+    """Low-rank adapters, switched on by `rank`."""
+
+    rank: int | None = Field(default=None, ge=1)
+    """The adapters' rank."""
+    alpha: float | None = Field(default=None, gt=0)
+    """The adapters are scaled by alpha / rank. By default twice the rank."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout on the adapters' input."""
+    targets: Names = Field(default=[])
+    """The layers to adapt, such as `q_proj,v_proj`. By default every linear layer in the blocks."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.rank is None:
+            self.refuse_changed("alpha", "dropout", "targets", because="without rank")
+        return self
+
+
+class LossSettings(Section):
+    """The loss: (1 - ce_weight) x T^2 x divergence + ce_weight x cross-entropy + hidden_weight x hidden-state loss."""
+
+    divergence: Divergence = "forward_kl"
+    """`forward_kl` is KL(teacher, student)."""
+    beta: float = Field(default=0.5, gt=0, lt=1)
+    """The teacher's share of the mixture in `jsd`: near 0 it acts as forward KL, near 1 as reverse KL."""
+    temperature: float | None = Field(default=None, gt=0)
+    """By default that of the cache. Only an exact cache allows another."""
+    ce_weight: float | None = Field(default=None, ge=0, le=1)
+    """The share of cross-entropy on the text: by default 0, and 1 for a cache of tokens only."""
+    skip_first: int = Field(default=0, ge=0)
+    """Learn nothing from the tokens at the first N positions of each document."""
+    hidden: Names = Field(default=[])
+    """Stored taps and the student's taps that match them, such as `9:4,final:final`."""
+    hidden_loss: Literal["mse", "cosine"] = "mse"
+    """How hidden states are compared, after normalisation and a learned projection."""
+    hidden_weight: float = Field(default=1.0, gt=0)
+    """The weight of the hidden-state loss, which is the mean over the pairs."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.hidden:
+            self.refuse_changed("hidden_loss", "hidden_weight", because="without hidden")
+        return self
+
+
+class OptimizerSettings(Section):
+    """AdamW and its schedule."""
+
+    lr: float = Field(default=1e-4, ge=0)
+    """The peak learning rate."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    eps: float = Field(default=1e-8, gt=0)
+    """AdamW's epsilon."""
+    weight_decay: float = Field(default=0.01, ge=0)
+    """Applies to matrices, and not to norms or biases."""
+    clip: float = Field(default=1.0, ge=0)
+    """The largest norm of the gradient; 0 turns clipping off."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: int | None = Field(default=None, ge=0)
+    """By default 5% of the run."""
+    final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
+    """Where the learning rate ends, as a share of the peak."""
+    new_layer_lr_ratio: float = Field(default=1.0, gt=0)
+    """Multiplies the learning rate of grown and reset blocks."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.schedule == "constant":
+            self.refuse_changed("final_lr_ratio", because="with a constant schedule")
+        return self
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _split_commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int | float) else value
+
+
+class TrainSettings(Section):
+    """The run."""
+
+    manifests: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(default=[])
+    """The caches to train from: manifest files, folders or URLs."""
+    combine: Literal["join", "mix"] | None = None
+    """`join`: several teachers on the same documents. `mix`: caches of different data, interleaved."""
+    weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_split_commas)] = Field(default=[])
+    """One for each cache, normalised. By default equal for `join`, and the caches' sizes for `mix`."""
+    out: str | None = None
+    """The run's folder."""
+    steps: int | None = Field(default=None, ge=1)
+    """How many updates to make."""
+    epochs: int | None = Field(default=None, ge=1)
+    """How many times to go through the cache: 1 unless `steps` is given."""
+    batch_tokens: int = Field(default=16384, ge=1)
+    """A step takes whole documents until it has this many tokens."""
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    """Tokens in one forward pass: by default 1,024 on a CPU and 8,192 on a GPU."""
+    seed: Seed = 0
+    """Seeds the data order, new weights and dropout."""
+    shuffle_units: int = Field(default=8, ge=1)
+    """Documents are shuffled within a window of this many units."""
+    workers: int | None = Field(default=None, ge=1)
+    """Processes on this node: by default one for each GPU, or one."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """With several processes, `ddp` copies the student and `fsdp` shards it."""
+    gradient_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    compile: bool = False
+    """Run the blocks through `torch.compile`."""
+    tf32: bool = True
+    """Allow TF32 in fp32 matrix products on a GPU."""
+    save_every: int = Field(default=500, ge=0)
+    """Steps between checkpoints; with 0, only at each epoch's end and on request."""
+    keep_checkpoints: int = Field(default=2, ge=1)
+    """How many checkpoints stay on disk."""
+    follow: bool = False
+    """Start while the teacher is still writing. Needs `steps`."""
+    follow_timeout: float = Field(default=3600, gt=0)
+    """Seconds to wait for one unit."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if self.follow and not self.steps:
+            raise ValueError("follow needs --steps, since the size of a growing cache is not known")
+        return self
+
+
+class EvalSettings(Section):
+    """Held-out evaluation during training."""
+
+    every: int = Field(default=500, ge=0)
+    """Steps between evaluations; with 0, only at the start and the end."""
+    max_tokens: int = Field(default=65536, ge=0)
+    """Take whole documents up to this many loss tokens; 0 turns evaluation off."""
+    manifest: str | None = None
+    """Evaluate on all documents of this cache, in place of the eval split."""
+
+
+class LogSettings(Section):
+    """What a run records."""
+
+    every: int = Field(default=1, ge=1)
+    """Steps between lines of `metrics.jsonl`."""
+    experiments: str | None = None
+    """A file that gains one summary line for each run. By default `experiments.jsonl` beside the run's folder."""
+    tensorboard: bool = False
+    """Write TensorBoard events in the run's folder."""
+    wandb_project: str | None = None
+    """Log to this Weights & Biases project."""
+    profile_steps: Numbers = Field(default=[])
+    """Steps, counted from 1, for each of which a torch.profiler trace is written."""
+
+
+class SampleSettings(Section):
+    """How a model answers prompts, in `sample` and `rounds`."""
+
+    out: str | None = None
+    """The JSON Lines file that `sample` writes."""
+    temperature: float = Field(default=1.0, ge=0)
+    """0 is greedy."""
+    max_new_tokens: int = Field(default=256, ge=1)
+    """The longest reply. `data.max_length` limits the prompt and the reply together."""
+    batch_size: int = Field(default=16, ge=1)
+    """Prompts that are answered together."""
+    seed: Seed = 0
+    """Seeds the replies."""
+
+
+class RoundsSettings(Section):
+    """On-policy training: sample, cache and train in turn."""
+
+    rounds: int = Field(default=100, ge=1)
+    """How many rounds to run."""
+    prompts: int = Field(default=32, ge=1)
+    """Prompts in a round."""
+    steps: int = Field(default=1, ge=1)
+    """Steps among which a round's documents are divided; 1 is fully on-policy."""
+    fixed_share: float = Field(default=0.0, ge=0, le=1)
+    """The share of rows that keep the data's own reply."""
+    eval_prompts: int = Field(default=32, ge=0)
+    """The most held-out prompts that an evaluation answers."""
+    sparse: bool = False
+    """Use the sparse targets that `[cache]` describes, in place of exact ones."""

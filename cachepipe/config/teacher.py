@@ -1,0 +1,115 @@
+"""Settings of stage one."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
+
+from cachepipe.config.base import Names, Section
+
+Dtype = Literal["auto", "fp32", "bf16"]
+StateDtype = Literal["bf16", "int8", "fp32"]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+MAX_TOP_K = 4096
+
+
+class ModelSettings(Section):
+    model: str | None = None
+    """A Hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    tokenizer: str | None = None
+    """Where the tokenizer is, when it is not with the model."""
+    dtype: Dtype = "auto"
+    """What the model computes in: `auto` is fp32 on a CPU and bf16 on a GPU."""
+    attention: str | None = None
+    """A transformers attention implementation, such as `sdpa`, `eager` or `flash_attention_2`."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the model."""
+    devices: Names = Field(default=[])
+    """Devices to use, such as `cuda:0,cuda:1` or `cpu`. By default every GPU, or else the CPU."""
+
+
+class TeacherSettings(ModelSettings):
+    """The teacher and where it runs."""
+
+    devices_per_worker: int = Field(default=1, ge=1)
+    """How many of the devices one copy of the teacher spans."""
+    device_memory: ByteSize | None = Field(default=None, gt=0)
+    """The most that the weights take on each GPU, such as `"70GiB"`."""
+    cpu_memory: ByteSize | None = Field(default=None, gt=0)
+    """The most that spills to the CPU's memory. By default nothing does."""
+    batch_tokens: int | None = Field(default=None, ge=1)
+    """Tokens in one forward pass: by default 2,048 on a CPU and 16,384 on a GPU."""
+
+
+def _tap_names(value: object) -> object:
+    items = value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
+    names = [name for item in items if (name := str(item).strip().lower())]
+    for name in names:
+        if name not in ("embed", "final") and not (name.isascii() and name.isdigit()):
+            raise ValueError(f"{name!r} is not a tap; give embed, final or a block's number, counted from 0")
+    return list(dict.fromkeys(str(int(name)) if name.isdigit() else name for name in names))
+
+
+Taps = Annotated[list[str], BeforeValidator(_tap_names)]
+
+
+class CacheSettings(Section):
+    """What stage one stores, and where."""
+
+    out: str | None = None
+    """The cache's folder or URL."""
+    top_k: int = Field(default=64, ge=1, le=MAX_TOP_K)
+    """The budget of entries for each token."""
+    tail: Literal["sample", "bucket"] = "sample"
+    """`sample` draws from the tail, without bias; `bucket` keeps the top K and the tail's mass."""
+    temperature: float = Field(default=1.0, gt=0)
+    """The temperature at which the targets are captured."""
+    exact: bool = False
+    """Store the state that enters the teacher's head, and the head, in place of sparse targets."""
+    exact_dtype: StateDtype = "bf16"
+    """How an exact cache stores its states."""
+    tokens_only: bool = False
+    """Store the documents without running a teacher."""
+    like: str | None = None
+    """A cache whose tokens, masks, splits and units are scored in place of source data."""
+    hidden: Taps = Field(default=[])
+    """Hidden states to store: `embed`, a block's number, `final`."""
+    hidden_dtype: StateDtype = "bf16"
+    """How hidden states are stored."""
+    seed: Seed = 0
+    """Seeds the tail samples and the order in which units are produced."""
+    unit_rows: int | None = Field(default=None, ge=1)
+    """Source rows in a unit, the piece of work that is committed at once. By default chosen from a sample."""
+    shard_size: ByteSize = Field(default=ByteSize(2**29), gt=0)
+    """The largest size of a shard, such as `"500MB"`. A single larger document gets a shard of its own."""
+    workers: int | None = Field(default=None, ge=1)
+    """Worker processes on this node: by default one for each GPU, or one."""
+    nodes: int | None = Field(default=None, ge=1)
+    """How many nodes write the cache. By default taken from torchrun or Slurm."""
+    node_rank: int | None = Field(default=None, ge=0)
+    """Which of the nodes this is, from 0."""
+    publish: str | None = None
+    """A file to which the finished manifest is copied."""
+    project: str | None = None
+    """A name recorded with the cache's provenance."""
+    experiment: str | None = None
+    """A name recorded with the cache's provenance."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.tokens_only:
+            self.refuse_changed("exact", "hidden", "top_k", "tail", "temperature", because="with tokens_only")
+        if self.exact:
+            self.refuse_changed("top_k", "tail", because="with exact, which keeps the whole distribution")
+        else:
+            self.refuse_changed("exact_dtype", because="without exact")
+        if not self.hidden:
+            self.refuse_changed("hidden_dtype", because="without hidden")
+        if self.like:
+            self.refuse_changed("unit_rows", because="with like, which keeps that cache's units")
+        if (self.nodes is None) != (self.node_rank is None):
+            raise ValueError("give both nodes and node_rank, or neither")
+        if self.nodes is not None and self.node_rank is not None and self.node_rank >= self.nodes:
+            raise ValueError(f"node_rank counts from 0, so it must be below {self.nodes}")
+        return self

@@ -1,0 +1,1 @@
+"""Losses on tensors alone."""

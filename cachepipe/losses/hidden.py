@@ -1,0 +1,38 @@
+"""Matching a student's hidden states to a teacher's."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+
+_LIMIT = 4.0  # in standard deviations of a row; it keeps a few huge channels from being the whole direction
+
+
+class HiddenMatch(nn.Module):
+    """A learned projection from the student's width to the teacher's, and the distance after it."""
+
+    def __init__(self, student_width: int, teacher_width: int, kind: Literal["mse", "cosine"]) -> None:
+        super().__init__()
+        self.projection = nn.Linear(student_width, teacher_width, bias=False)
+        if student_width == teacher_width:
+            nn.init.eye_(self.projection.weight)
+        self.kind = kind
+
+    def forward(self, student_states: Tensor, teacher_states: Tensor) -> Tensor:
+        """[N, student width], [N, teacher width] -> the loss summed over rows; each row's is of order 1."""
+        projected = self.projection(normalise(student_states)).float()
+        wanted = normalise(teacher_states)
+        if self.kind == "cosine":
+            return (1 - nn.functional.cosine_similarity(projected, wanted, dim=1)).sum()
+        loss: Tensor = (projected - wanted).square().mean(1).sum()
+        return loss
+
+
+def normalise(states: Tensor) -> Tensor:
+    """Rows [N, H] of unit mean square, in which neither a huge position nor a huge channel outweighs the rest.
+
+    The row's scale comes from its median size, which outliers do not move, and outliers are then squashed.
+    """
+    states = states.float()
+    spread = states.detach().abs().median(dim=1, keepdim=True).values.clamp(min=1e-12) / 0.6745
+    return rms_norm((states / (spread * _LIMIT)).tanh(), states.shape[1:], eps=1e-12)

@@ -1,0 +1,269 @@
+"""What a teacher predicted: one row for each loss token, sparse or exact."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from cachepipe.errors import InputError
+
+Tail = Literal["sample", "bucket"]
+NEVER = float("-inf")
+_GROUP = 64  # columns summed together in the first level of a tail draw
+_BLOCK_ELEMENTS = 2**21  # logits handled at once on a CPU, so that they stay in its cache
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a GPU through pinned memory, so that the host does not wait for the device."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def block_rows(columns: int, device: torch.device) -> int:
+    """How many rows of logits elementwise work takes at once. A GPU wants few, large launches."""
+    return max(1, (_BLOCK_ELEMENTS if device.type == "cpu" else 32 * _BLOCK_ELEMENTS) // columns)
+
+
+@dataclass(frozen=True)
+class Head:
+    """An output layer: logits = softcap * tanh(scale * (states @ weight.T + bias) / softcap)."""
+
+    weight: Tensor  # [V, H]
+    bias: Tensor | None = None  # [V]
+    scale: float = 1.0
+    softcap: float | None = None
+    checksum: str | None = None  # of the file that a cached head came from
+    _copies: dict[tuple[torch.device, torch.dtype], "Head"] = field(default_factory=dict, init=False, repr=False)
+
+    def finish_(self, products: Tensor) -> Tensor:
+        """Turn `states @ weight.T` [N, V] into logits, in place."""
+        if self.bias is not None:
+            products.add_(self.bias)
+        if self.softcap is not None:
+            return products.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+        return products if self.scale == 1 else products.mul_(self.scale)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[N, H] -> [N, V], in fp32 or better. For a few rows only."""
+        return self.finish_(at_least_fp32(linear(states.to(self.weight), self.weight)))
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Head":
+        """A frozen head on another device. The copy is made once and kept."""
+        if (device, dtype) not in self._copies:
+            bias = None if self.bias is None else self.bias.to(device)
+            self._copies[device, dtype] = replace(self, weight=self.weight.to(device, dtype), bias=bias)
+        return self._copies[device, dtype]
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class Targets(ABC):
+    """Rows of a teacher's distribution, at the temperature at which they were captured."""
+
+    temperature: float
+    vocab_size: int
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        """The rows that a slice, an index tensor or a mask selects."""
+
+    @abstractmethod
+    def to(self, device: torch.device | str) -> Self: ...
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """The weights as [rows, V]. A bucket row gives its head alone, so it sums to 1 - tail mass."""
+
+    @staticmethod
+    def from_logits(
+        logits: Tensor,
+        top_k: int = 64,
+        tail: Tail = "sample",
+        temperature: float = 1.0,
+        generator: torch.Generator | None = None,
+    ) -> "SparseTargets":
+        """Targets for `logits` [..., V], a row for each position. Without a generator each call draws afresh."""
+        if top_k < 1 or tail not in ("sample", "bucket") or not 0 < temperature < float("inf"):
+            raise InputError('Targets need top_k >= 1, tail "sample" or "bucket", and a temperature above 0.')
+        rows = logits.detach().reshape(-1, logits.shape[-1])
+        device = rows.device if generator is None else generator.device
+        offsets = torch.rand(len(rows), generator=generator, device=device).to(rows.device)
+        size = block_rows(rows.shape[1], rows.device)
+        blocks = [
+            select_(block.to(torch.float32, copy=True), block_offsets, top_k=top_k, tail=tail, temperature=temperature)
+            for block, block_offsets in zip(rows.split(size), offsets.split(size), strict=True)
+        ]
+        targets = cat_sparse(blocks)
+        if not targets.finite().all():
+            raise InputError("The logits hold NaN or +inf, or a row is -inf throughout.")
+        return targets
+
+    @staticmethod
+    def cat(parts: Sequence["Targets"]) -> "Targets":
+        """The rows of all parts, in order. They must be of one kind, temperature and vocabulary."""
+        sparse = [part for part in parts if isinstance(part, SparseTargets)]
+        if sparse and len(sparse) == len(parts) and len({(p.tail, p.temperature, p.vocab_size) for p in sparse}) == 1:
+            return cat_sparse(sparse)
+        exact = [part for part in parts if isinstance(part, ExactTargets)]
+        teachers = {(part.head.checksum or id(part.head), part.temperature) for part in exact}
+        if len(exact) == len(parts) and len(teachers) == 1:
+            return replace(exact[0], states=torch.cat([part.states for part in exact]))
+        raise InputError("Targets.cat needs one or more targets of the same kind, temperature and vocabulary.")
+
+
+@dataclass(frozen=True, eq=False)
+class SparseTargets(Targets):
+    """Each row holds its head, then its tail draws, then padding: any valid id with a log-weight of -inf."""
+
+    ids: Tensor  # [N, W] int32
+    log_weights: Tensor  # [N, W]: the teacher's log-probability in the head, log(tail mass / draws) for a draw
+    head_sizes: Tensor  # [N] int32
+    log_tail_mass: Tensor  # [N]
+    tail_entropy: Tensor  # [N]: the mean of -log(probability / tail mass) over the draws
+    tail: Tail
+    temperature: float
+    vocab_size: int
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return self._with([tensor[rows] for tensor in self._tensors()])
+
+    def to(self, device: torch.device | str) -> Self:
+        return self._with([move(tensor, torch.device(device)) for tensor in self._tensors()])
+
+    def dense(self) -> Tensor:
+        weights = self.log_weights.new_zeros(len(self), self.vocab_size)
+        return weights.scatter_add_(1, self.ids.long(), self.log_weights.exp())
+
+    def in_head(self) -> Tensor:
+        """[N, W]: which entries belong to the head."""
+        return torch.arange(self.ids.shape[1], device=self.ids.device) < self.head_sizes[:, None]
+
+    def finite(self) -> Tensor:
+        """[N]: which rows came from usable logits."""
+        return self.log_weights[:, 0].isfinite() & ~self.log_tail_mass.isnan()
+
+    def entropy(self) -> Tensor:
+        """[N]: unbiased for the teacher's entropy with a sampled tail; with a bucket, that of the K + 1 outcomes."""
+        head = torch.special.entr(self.log_weights.exp() * self.in_head()).sum(1)
+        tail_mass = self.log_tail_mass.exp()
+        return head + torch.special.entr(tail_mass) + tail_mass * self.tail_entropy
+
+    def _tensors(self) -> tuple[Tensor, ...]:
+        return self.ids, self.log_weights, self.head_sizes, self.log_tail_mass, self.tail_entropy
+
+    def _with(self, tensors: Sequence[Tensor]) -> Self:
+        ids, log_weights, head_sizes, log_tail_mass, tail_entropy = tensors
+        return type(self)(
+            ids, log_weights, head_sizes, log_tail_mass, tail_entropy, self.tail, self.temperature, self.vocab_size
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ExactTargets(Targets):
+    """The states that entered the teacher's head, from which its whole distribution is rebuilt."""
+
+    states: Tensor  # [N, H]
+    head: Head
+    temperature: float
+    vocab_size: int
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return replace(self, states=self.states[rows])
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(self, states=move(self.states, torch.device(device)))
+
+    def dense(self) -> Tensor:
+        logits = self.head.to(self.states.device, torch.float32).logits(self.states)
+        return logits.div_(self.temperature).softmax(1)
+
+
+def cat_sparse(parts: Sequence[SparseTargets]) -> SparseTargets:
+    width = max(part.ids.shape[1] for part in parts)
+    padded = [
+        (
+            pad(part.ids, (0, width - part.ids.shape[1])),
+            pad(part.log_weights, (0, width - part.ids.shape[1]), value=NEVER),
+            *part._tensors()[2:],
+        )
+        for part in parts
+    ]
+    return parts[0]._with([torch.cat(column) for column in zip(*padded, strict=True)])
+
+
+def select_(logits: Tensor, offsets: Tensor, *, top_k: int, tail: Tail, temperature: float) -> SparseTargets:
+    """Make targets from fp32 `logits` [N, V], which are overwritten. `offsets` [N] are uniform in [0, 1).
+
+    Shapes depend on no value, so a GPU is never waited for.
+    """
+    vocab_size = logits.shape[1]
+    if temperature != 1:
+        logits.div_(temperature)
+    top, ids = logits.topk(min(top_k, vocab_size), dim=1)
+    best = top[:, :1]
+    masses = logits.sub_(best).exp_()
+    total = masses.sum(1, keepdim=True)
+    logprobs = top - best - total.log()
+    in_head = logprobs.exp() * top_k >= 1 if tail == "sample" else logprobs > NEVER
+    in_head[:, 0] = True
+    head_sizes = in_head.sum(1, dtype=torch.int32)
+    masses.scatter_(1, ids, masses.gather(1, ids) * ~in_head)  # what is left is the tail
+    logprobs = logprobs.masked_fill(~in_head, NEVER)
+    if tail == "bucket":
+        log_tail_mass = (masses.sum(1) / total[:, 0]).log()
+        no_entropy = torch.zeros_like(log_tail_mass)
+        return SparseTargets(ids.int(), logprobs, head_sizes, log_tail_mass, no_entropy, tail, temperature, vocab_size)
+
+    groups = (pad(masses, (0, -vocab_size % _GROUP)) if vocab_size % _GROUP else masses).unflatten(1, (-1, _GROUP))
+    ends = groups.sum(2).double().cumsum(1)
+    tail_total = ends[:, -1:]
+    tail_mass = tail_total / total
+    # The head holds at most K x (1 - tail mass) tokens, or one, so the draws fit in K + 1 entries beside it.
+    draws = torch.minimum((tail_mass * top_k).ceil(), top_k + 1 - head_sizes[:, None])
+    draw = torch.arange(top_k + 1, device=logits.device) - head_sizes[:, None]
+    is_draw = (draw >= 0) & (draw < draws)
+    drawn = _locate(groups, ends, (draw + offsets[:, None].double()) / draws.clamp(min=1) * is_draw)
+    drawn = drawn.clamp_(max=vocab_size - 1)
+    surprise = (tail_total / masses.gather(1, drawn)).log().where(is_draw, 0)
+    spare = (0, top_k + 1 - ids.shape[1])
+    return SparseTargets(
+        drawn.where(is_draw, pad(ids, spare)).int(),
+        (tail_mass / draws).log().float().where(is_draw, pad(logprobs, spare, value=NEVER)),
+        head_sizes,
+        tail_mass[:, 0].log().float(),
+        (surprise.sum(1) / draws[:, 0].clamp(min=1)).float(),
+        tail,
+        temperature,
+        vocab_size,
+    )
+
+
+def _locate(groups: Tensor, ends: Tensor, shares: Tensor) -> Tensor:
+    """The column [N, W] at each share in [0, 1) of the cumulative sum of `groups` [N, G, C], whose totals are `ends`.
+
+    Two short fp64 sums replace one over the vocabulary: it is faster, and a rare token keeps its chance.
+    """
+    below_one = 1 - 2**-40  # a point strictly inside the sum never lands on a column without mass
+    points = shares.clamp(0, below_one) * ends[:, -1:]
+    group = torch.searchsorted(ends, points, right=True).clamp_(max=ends.shape[1] - 1)
+    start = pad(ends, (1, 0)).gather(1, group)
+    inner_shares = ((points - start) / (ends.gather(1, group) - start)).clamp(0, below_one)
+    inner_ends = groups[torch.arange(len(groups), device=groups.device)[:, None], group].double().cumsum(2)
+    inner = torch.searchsorted(inner_ends, inner_shares[..., None] * inner_ends[..., -1:], right=True)
+    return group * groups.shape[2] + inner[..., 0]
