@@ -1,0 +1,66 @@
+"""A checked row, whatever file and fields it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cachepipe.documents import Split
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] | str  # text only where it is not a JSON object
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    extras: dict[str, Any] = field(default_factory=dict)  # such as `name` and `tool_call_id`; the template gets them
+
+    @property
+    def blank(self) -> bool:
+        return not (self.content.strip() or self.reasoning.strip() or self.tool_calls)
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: NDArray[np.int64]  # [T]
+    loss_mask: NDArray[np.bool_]  # [T]
+    split: Split | None = None
+
+
+Content = Text | Chat | Tokens
+
+
+@dataclass(frozen=True)
+class Row:
+    source: str  # the source's name for display
+    line: int  # from 1, as an editor counts
+    fields: tuple[str, ...]  # all that the row had, for messages to the user
+    content: Content
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}:{self.line}"
+
+
+class BadRowError(Exception):
+    """What is wrong with a row. Whoever knows the file and the line adds them."""
