@@ -94,10 +94,11 @@ class Boundaries:
         for replies in ([_REPLY, _NEXT_QUESTION], [replace(_REPLY, reasoning="ProbeThought")], [_CALL]):
             if self._accepts([*context, *replies]):
                 header = shared_prefix(header, after(*replies))
-        if prompt != after():  # otherwise the template has no generation prompt, and the header has to do
-            header = shared_prefix(header, prompt)
+        shared = shared_prefix(header, prompt)
+        if header[len(shared) :].strip() and (prompt == after() or not shared.strip()):
+            prompt = header  # the template has no generation prompt for this place
         else:
-            prompt = header
+            header = shared
         start = max((match.end() for match in _VARIABLE.finditer(header)), default=0)
         start = len(header) - len(header[start:].lstrip())  # the message's own white space may merge with this
         return Opening(header[start:], prompt[start:])
@@ -115,14 +116,14 @@ class Boundaries:
 
     def _context(self, role: str) -> list[Message]:
         """The shortest chat that ends in a message of this role, other than at its start."""
-        if role in ("user", "assistant"):
-            return [Message(role, _NEIGHBOUR)] if role == "user" else [_QUESTION, Message(role, _NEIGHBOUR)]
+        if role == "user":
+            return [Message(role, _NEIGHBOUR)]
+        if role == "assistant":
+            return [_QUESTION, Message(role, _NEIGHBOUR)]
         if role != "tool":
             return [_QUESTION, _EARLIER, Message(role, _NEIGHBOUR)]
         result = Message(role, _NEIGHBOUR, extras={"name": _TOOL, "tool_call_id": _CALL_ID})
-        called = [_QUESTION, _CALL, result]
-        writes_calls = self._accepts(called) and _ARGUMENT in self._template.render(called)
-        return called if writes_calls else [_QUESTION, _EARLIER, result]
+        return [_QUESTION, _CALL if self._template.writes_tool_calls else _EARLIER, result]
 
     def _accepts(self, messages: Sequence[Message]) -> bool:
         try:

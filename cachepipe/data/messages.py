@@ -54,6 +54,7 @@ def _message(item: object, name: str) -> Message:
         reasoning=read_text(item[reasoning_key], f"{name}.{reasoning_key}") if reasoning_key else "",
         tool_calls=tuple(_tool_call(call, name) for call in calls),
         extras={key: value for key, value in item.items() if key not in _READ_KEYS and value is not None},
+        null=item.get("content") is None,
     )
 
 

@@ -28,6 +28,7 @@ class Message:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     extras: dict[str, Any] = field(default_factory=dict)  # such as `name` and `tool_call_id`; the template gets them
+    null: bool = False  # the content was null or absent, which some templates write differently from empty text
 
     @property
     def blank(self) -> bool:

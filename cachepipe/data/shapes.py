@@ -66,7 +66,7 @@ def _exchange(record: Mapping[str, Any], prompt: str, reply: str) -> Chat:
 
 
 def _tokens(record: Mapping[str, Any]) -> Tokens:
-    input_ids = _integers(record, "input_ids", {int})
+    input_ids = _integers(record, "input_ids", {int, float})
     if (input_ids < 0).any():
         raise BadRowError(f"`input_ids` holds {input_ids.min()}. Token ids start at 0")
     split = record.get("split")
@@ -82,25 +82,22 @@ def _loss_mask(record: Mapping[str, Any], input_ids: NDArray[np.int64]) -> NDArr
             f"nothing says which of `input_ids` to learn; fields found: {list_fields(record)}. "
             "Add `loss_mask` or `labels`"
         )
-    values = _integers(record, name, {int, bool})
+    values = _integers(record, name, {int, float, bool})
     if len(values) != len(input_ids):
         raise BadRowError(f"`{name}` has {len(values)} entries for {len(input_ids)} tokens. Give one for each token")
-    loss_mask: NDArray[np.bool_]
-    if name == "loss_mask":
-        loss_mask = values == 1
-        if values[~loss_mask].any():
-            raise BadRowError("`loss_mask` may hold only 0 and 1, or false and true")
-    else:
-        loss_mask = values != IGNORED_LABEL
-        if (values != input_ids)[loss_mask].any():
-            raise BadRowError(f"each of `labels` must be {IGNORED_LABEL} or the token at its place. Do not shift them")
+    loss_mask = np.asarray(values != (0 if name == "loss_mask" else IGNORED_LABEL), dtype=np.bool_)
+    if name == "loss_mask" and (values[loss_mask] != 1).any():
+        raise BadRowError("`loss_mask` may hold only 0 and 1, or false and true")
+    if name == "labels" and (values != input_ids)[loss_mask].any():
+        raise BadRowError(f"each of `labels` must be {IGNORED_LABEL} or the token at its place. Do not shift them")
     loss_mask[:1] = False  # nothing predicts the first token
     return loss_mask
 
 
 def _integers(record: Mapping[str, Any], name: str, types: set[type]) -> NDArray[np.int64]:
     values = record[name]
-    if not isinstance(values, list) or not set(map(type, values)) <= types:
+    found = set(map(type, values)) if isinstance(values, list) else {object}
+    if not found <= types or (float in found and any(value % 1 for value in values)):  # masks are often saved as 1.0
         raise BadRowError(f"`{name}` must be a flat list of whole numbers")
     try:
         return np.array(values, dtype=np.int64)

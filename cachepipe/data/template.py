@@ -14,6 +14,14 @@ if TYPE_CHECKING:
 # Some templates print today's date. A run that resumes tomorrow must get the same tokens.
 TEMPLATE_DATE = datetime(2025, 1, 1)
 
+# transformers passes no functions into a template, so a macro of the same name hides the clock.
+_DIRECTIVES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcdDeFHIjmMpSTuUVwWxXyYzZ"]
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f"|replace('{directive}', '{TEMPLATE_DATE.strftime(directive)}')" for directive in _DIRECTIVES)
+    + " }}{% endmacro %}\n"
+)
+
 
 class UnusableChatError(Exception):
     """A chat that this template cannot turn into a document. `reason` is the name under which it is counted."""
@@ -30,23 +38,29 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._content_as_parts = False
         self._arguments_as_text = False
+        self._omits_null_content = False
         question = Message("user", "Probe42")
-        call = Message("assistant", "", tool_calls=(ToolCall("look", {"at": "Probe43"}, "call00001"),))
+        call = Message("assistant", "", tool_calls=(ToolCall("look", {"at": "Probe43"}, "call00001"),), null=True)
         self._content_as_parts = not self._prints([question], "Probe42")
         self._arguments_as_text = not self._prints([question, call], "Probe43")
+        self.writes_tool_calls = self._prints([question, call], "Probe43")
+        self._omits_null_content = True
+        if not self._prints([question, call], "Probe43"):  # the template fails on a message without content
+            self._omits_null_content = False
 
     def render(
         self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None, *, generation_prompt: bool = False
     ) -> str:
         conversation = [self._message(message) for message in messages]
         try:
+            source = self._tokenizer.get_chat_template(tools=tools)
             return str(
                 self._tokenizer.apply_chat_template(
                     conversation,
                     tools=list(tools) if tools else None,
                     add_generation_prompt=generation_prompt,
                     tokenize=False,
-                    strftime_now=TEMPLATE_DATE.strftime,
+                    chat_template=_FIXED_CLOCK + source if "strftime_now" in source else source,
                 )
             )
         except Exception as error:  # a template is a program, and can raise anything
@@ -61,6 +75,8 @@ class ChatTemplate:
     def _message(self, message: Message) -> dict[str, Any]:
         content = [{"type": "text", "text": message.content}] if self._content_as_parts else message.content
         fields = {**message.extras, "role": message.role, "content": content}
+        if message.null and message.tool_calls and self._omits_null_content:
+            del fields["content"]
         if message.reasoning:
             fields["reasoning_content"] = fields["thinking"] = fields["reasoning"] = message.reasoning
         if message.tool_calls:

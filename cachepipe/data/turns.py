@@ -43,6 +43,8 @@ class TurnFinder:
 
     def mask(self, chat: Chat) -> MaskedChat:
         messages = chat.messages
+        if not self._template.writes_tool_calls and any(message.tool_calls for message in messages):
+            raise UnusableChatError("template_drops_tool_calls", "the template does not write tool calls")
         runs = _assistant_runs(messages)
         text = self._template.render(messages, chat.tools)
         spans = [
@@ -85,22 +87,8 @@ class TurnFinder:
         return list(zip(edges[::2], edges[1::2], strict=True))
 
     def _run_spans(self, chat: Chat, run: range, text: str, gap: Span) -> list[Span]:
-        if _opens_chat(chat.messages, run):
-            start = self._first_start(chat, run, text)
-        else:
-            opening = self._boundaries.opening(chat.messages[run.start - 1].role)
-            header_at = text.find(opening.header, *gap)
-            if header_at < 0:
-                raise _unmaskable("an assistant turn does not start as the template's others do")
-            start = _after_prompt(text, header_at, opening)
-
-        if run.stop < len(chat.messages):
-            end = text.rfind(self._boundaries.opener(chat.messages[run.stop].role), start, gap[1])
-            if end < 0:
-                raise _unmaskable("an assistant turn does not end as the template's others do")
-        else:
-            end = len(text.removesuffix(self._boundaries.trailer))
-
+        start = self._start(chat, run, text, gap)
+        end = self._end(chat, run, text, (start, gap[1]))
         spans = []
         for _ in run[1:]:  # several assistant messages in a row: the headers between them are not learned
             opening = self._boundaries.opening("assistant")
@@ -111,11 +99,32 @@ class TurnFinder:
                 start = _after_prompt(text, header_at, opening)
         return [*spans, (start, start + len(text[start:end].rstrip()))]
 
+    def _start(self, chat: Chat, run: range, text: str, gap: Span) -> int:
+        if _opens_chat(chat.messages, run):
+            return self._first_start(chat, run, text)
+        opening = self._boundaries.opening(chat.messages[run.start - 1].role)
+        header_at = text.find(opening.header, *gap)
+        if header_at < 0:
+            raise _unmaskable("an assistant turn does not start as the template's others do")
+        return _after_prompt(text, header_at, opening)
+
+    def _end(self, chat: Chat, run: range, text: str, gap: Span) -> int:
+        if run.stop == len(chat.messages):
+            return len(text.removesuffix(self._boundaries.trailer))
+        end = text.rfind(self._boundaries.opener(chat.messages[run.stop].role), *gap)
+        if end < 0:
+            raise _unmaskable("an assistant turn does not end as the template's others do")
+        if chat.messages[run.stop - 1].tool_calls:  # a call may end with a stop of its own
+            return end
+        # A template may put settings of its own before a message.
+        stop_at = text.rfind(self._boundaries.stop, gap[0], end)
+        return end if stop_at < 0 else stop_at + len(self._boundaries.stop)
+
     def _first_start(self, chat: Chat, run: range, text: str) -> int:
         """Where a turn starts that no user turn precedes. Templates put tools and preambles there, so we ask."""
         stand_in = [*chat.messages[: run.start], Message("assistant", _MARK)]
         before, found, _ = self._template.render(stand_in, chat.tools).partition(_MARK)
-        shared = shared_prefix(before, text)
+        shared = before if text.startswith(before) else shared_prefix(before, text)
         if not found or not self._boundaries.before_last_reply.endswith(before[len(shared) :]):
             raise _unmaskable("the template gives no sign of where the first assistant turn starts")
         return len(shared)

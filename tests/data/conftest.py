@@ -1,0 +1,63 @@
+import copy
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from cachepipe.config.data import DataSettings
+from cachepipe.data.corpus import open_corpus
+from cachepipe.data.render import Renderer
+
+
+@pytest.fixture(scope="session")
+def chat_tokenizer():
+    """Its pad token is its end-of-turn token, and its template has no generation tags."""
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def plain_tokenizer():
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def bos_tokenizer():
+    """Adds BOS to every text."""
+    return AutoTokenizer.from_pretrained("openai-community/gpt2", add_bos_token=True)
+
+
+@pytest.fixture
+def with_template():
+    def change(tokenizer, template):
+        changed = copy.copy(tokenizer)
+        changed.chat_template = template
+        return changed
+
+    return change
+
+
+@pytest.fixture
+def write_rows(tmp_path):
+    def write(records, name="rows.jsonl"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), encoding="utf-8")
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def read_rows(write_rows):
+    def read(records, **settings):
+        return open_corpus(DataSettings(sources=write_rows(records), **settings)).read(0, len(records))
+
+    return read
+
+
+@pytest.fixture
+def render_rows(read_rows, chat_tokenizer):
+    def render(records, tokenizer=chat_tokenizer, **settings):
+        return Renderer(tokenizer, DataSettings(**settings)).render(read_rows(records, **settings))
+
+    return render

@@ -1,0 +1,173 @@
+"""Masks under the chat templates that trl ships. Each message has a word of its own, which is learned or is not."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from cachepipe.config.data import DataSettings
+from cachepipe.data.render import Renderer
+from cachepipe.errors import InputError
+
+FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+
+STOP = re.compile(
+    r"(<\|(im_end|eot_id|eot|end|return|END_OF_TURN_TOKEN|content_model_end_sampling)\|>"
+    r"|<｜end▁of▁sentence｜>|<end_of_turn>|<end_of_utterance>|<turn\|>|</assistant>|</s>)$"
+)
+OTHER_SPEAKER = re.compile(r"Given\w+|(?<!to=)user|human|system|\[INST\]|MODEL_SETTINGS", re.IGNORECASE)
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "GivenHint"}}, "required": []}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "GivenTool", "parameters": SCHEMA}}]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def call(content, arguments, **fields):
+    function = {"name": "weather", "arguments": arguments}
+    return assistant(content, tool_calls=[{"type": "function", "id": "call00001", "function": function}], **fields)
+
+
+def result(content):
+    return {"role": "tool", "name": "weather", "tool_call_id": "call00001", "content": content}
+
+
+def three_turns(first, last):
+    return [user(" GivenOne\n"), first, user("GivenTwo"), assistant("SaidTwo"), user("GivenThree"), last]
+
+
+PLAIN = three_turns(assistant("SaidOne"), assistant("SaidThree"))
+CHATS = {
+    "plain": PLAIN,
+    "system": [{"role": "system", "content": "GivenRules"}, *PLAIN],
+    "reasoning": three_turns(
+        assistant("SaidOne", reasoning="ThoughtOne"), assistant("SaidThree", thinking="ThoughtTwo")
+    ),
+    "inline": three_turns(*(assistant(f"<think>\nThought{word}\n</think>\n\nSaid{word}") for word in ("One", "Three"))),
+    "tools": [user("GivenOne"), call(None, {"city": "SaidCity"}), result('"GivenResult"'), *PLAIN[1:]],
+    "tools and reasoning": [
+        *PLAIN[:3],
+        call("", '{"city": "SaidCity"}', reasoning_content="ThoughtOne"),
+        result("GivenResult"),
+        assistant("SaidThree", reasoning_content="ThoughtTwo"),
+    ],
+    "ends in a call": [*PLAIN[:3], call(None, {"city": "SaidCity"})],
+}
+
+
+@pytest.fixture(scope="module")
+def templated(chat_tokenizer):
+    """One tokenizer for every template. Tags are tokens of their own, as they are for each template's model."""
+    tokenizer = AutoTokenizer.from_pretrained(chat_tokenizer.name_or_path, bos_token="<s>", eos_token="</s>")
+    sources = {name: (FOLDER / f"{name}.jinja").read_text(encoding="utf-8") for name in TEMPLATES}
+    tokenizer.add_tokens(sorted(set(re.findall(r"<[\w|｜▁/]+>|\[/?[A-Z_]+\]", " ".join(sources.values())))))
+
+    def use(name):
+        tokenizer.chat_template = sources[name]
+        return tokenizer
+
+    return use
+
+
+def learned_runs(tokenizer, document):
+    edges = (document.loss_mask[1:] != document.loss_mask[:-1]).nonzero()[0] + 1
+    bounds = [*edges.tolist(), len(document.input_ids)]
+    return [
+        tokenizer.decode(document.input_ids[start:end]) for start, end in zip(bounds[::2], bounds[1::2], strict=False)
+    ]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_only_the_assistant_is_learned_and_nothing_of_it_is_lost_uncounted(name, templated, read_rows):
+    tokenizer = templated(name)
+    renderer = Renderer(tokenizer, DataSettings(max_length=10_000))
+    records = [{"messages": chat, "tools": TOOLS if "SaidCity" in str(chat) else None} for chat in CHATS.values()]
+    for kind, record, row in zip(CHATS, records, read_rows(records), strict=True):
+        rendered = renderer.render([row])
+        if rendered.dropped:
+            assert (kind == "system" and rendered.dropped == {"template_rejects_chat": 1}) or record["tools"], kind
+            assert not (record["tools"] and writes_calls_and_results(tokenizer, record)), (kind, rendered.dropped)
+            continue
+        (document,) = rendered.documents
+        runs = learned_runs(tokenizer, document)
+        learned = " ".join(runs)
+        assert len(runs) == sum(message["role"] == "assistant" for message in record["messages"]), (kind, runs)
+        assert not OTHER_SPEAKER.search(learned), (kind, runs)
+        assert re.findall(r"Said[A-Z][a-z]+", learned) == re.findall(r"Said[A-Z][a-z]+", str(record)), (kind, runs)
+        thoughts = set(re.findall(r"Thought[A-Z][a-z]+", str(record)))
+        written = {thought for thought in thoughts if thought in tokenizer.decode(document.input_ids)}
+        assert all(thought in learned for thought in written), (kind, runs)
+        assert rendered.altered == ({} if written == thoughts else {"template_drops_reasoning": 1}), kind
+        if not name.startswith("glm"):  # GLM has no end-of-turn token
+            assert all(STOP.search(run) for run in runs if "SaidCity" not in run), (kind, runs)
+
+
+def writes_calls_and_results(tokenizer, record):
+    try:
+        text = tokenizer.apply_chat_template(record["messages"], tools=record["tools"], tokenize=False)
+    except Exception:
+        return False
+    return all(word in text for word in re.findall(r"(?:Said|Given)[A-Z][a-z]+", str(record["messages"])))
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "expected"),
+    [
+        ("qwen3", CHATS["reasoning"][4:], ["<think>\nThoughtTwo\n</think>\n\nSaidThree<|im_end|>"]),
+        ("qwen3_5_think", CHATS["reasoning"][4:], ["ThoughtTwo\n</think>\n\nSaidThree<|im_end|>"]),
+        ("phi3", PLAIN[:2], ["SaidOne<|end|>"]),
+        ("llama3_1_v2", PLAIN[:2], ["SaidOne<|eot_id|>"]),
+        ("cohere2", PLAIN[:2], ["SaidOne<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]),
+        ("glm5_3", CHATS["reasoning"][:3], ["ThoughtOne</think>SaidOne"]),
+        ("olmo3_instruct", [*PLAIN[:2], assistant("More")], ["SaidOne<|im_end|>", "More</s>"]),
+        ("mistral_large_4", [CHATS["system"][0], assistant("Hello"), *PLAIN[:2]], ["Hello</s>", "SaidOne</s>"]),
+        (
+            "qwen3",
+            [*CHATS["reasoning"][:2], user("<tool_response>a</tool_response>")],
+            ["<think>\nThoughtOne\n</think>\n\nSaidOne<|im_end|>"],
+        ),
+        (
+            "gptoss",
+            CHATS["tools"][:4],
+            [
+                ' to=functions.weather<|channel|>commentary json<|message|>{"city": "SaidCity"}<|call|>',
+                "<|channel|>final<|message|>SaidOne<|return|>",
+            ],
+        ),
+    ],
+)
+def test_the_exact_edges_of_turns(name, messages, expected, templated, render_rows):
+    tokenizer = templated(name)
+    (document,) = render_rows([{"messages": messages}], tokenizer).documents
+    assert learned_runs(tokenizer, document) == expected
+    if "strftime_now" not in tokenizer.chat_template:
+        assert document.input_ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+
+
+def test_what_a_template_leaves_out_is_counted(templated, render_rows):
+    record = {"messages": [user("a"), call("Let me look.", {"city": "Oslo"}), result("b"), assistant("c")]}
+    assert render_rows([record], templated("smollm2")).dropped == {"template_drops_tool_calls": 1}
+    assert render_rows([record], templated("llama3_1")).altered == {"template_drops_text_beside_tool_calls": 1}
+    assert render_rows([record], templated("gemma4")).altered == {}  # it writes the text after the result
+
+
+def test_a_template_that_hides_replies_is_refused(render_rows, with_template, chat_tokenizer):
+    template = "{% for message in messages if message.role == 'user' %}{{ message.content }}{% endfor %}"
+    with pytest.raises(InputError, match=r"Cannot find the assistant's turns.*`input_ids`"):
+        render_rows([{"messages": PLAIN}], with_template(chat_tokenizer, template))
+
+
+def test_a_template_that_rewrites_some_messages_has_those_chats_counted(render_rows, with_template, chat_tokenizer):
+    template = chat_tokenizer.chat_template.replace("message['content']", "message['content'][:80]")
+    chats = [[user("a" * 90), assistant("b")], [user("a"), assistant("b" * 90)], [user("a"), assistant("b")]]
+    rendered = render_rows([{"messages": chat} for chat in chats], with_template(chat_tokenizer, template))
+    assert rendered.dropped == {"template_drops_message": 1, "template_drops_reply": 1}
+    assert len(rendered.documents) == 1
