@@ -1,1 +1,46 @@
+"""Run a teacher language model once, then distil any number of students from its cache.
 
+What is named here is the whole public API. It loads on first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from cachepipe.errors import CachepipeError, DamagedCacheError, InputError
+from cachepipe.version import VERSION as __version__
+
+if _TYPE_CHECKING:
+    from cachepipe.cache.reader import Cache, open_cache
+    from cachepipe.cache.shard import Document
+    from cachepipe.losses.fused import sparse_kl
+    from cachepipe.targets import Targets
+
+__all__ = [
+    "Cache",
+    "CachepipeError",
+    "DamagedCacheError",
+    "Document",
+    "InputError",
+    "Targets",
+    "__version__",
+    "open_cache",
+    "sparse_kl",
+]
+
+_HOMES = {
+    "Cache": "cache.reader",
+    "open_cache": "cache.reader",
+    "Document": "cache.shard",
+    "sparse_kl": "losses.fused",
+    "Targets": "targets",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cachepipe' has no attribute {name!r}")
+    return getattr(_import_module(f"cachepipe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -52,6 +52,11 @@ class Head:
         """[N, H] -> [N, V], in fp32 or better. For a few rows only."""
         return self.finish_(at_least_fp32(linear(states.to(self.weight), self.weight)))
 
+    def cut(self, vocab_size: int) -> "Head":
+        """A frozen view without the columns that only pad the vocabulary."""
+        bias = None if self.bias is None else self.bias.detach()[:vocab_size]
+        return replace(self, weight=self.weight.detach()[:vocab_size], bias=bias)
+
     def to(self, device: torch.device, dtype: torch.dtype) -> "Head":
         """A frozen head on another device. The copy is made once and kept."""
         if (device, dtype) not in self._copies:

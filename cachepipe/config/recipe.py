@@ -49,9 +49,12 @@ class Recipe(Section):
 
 
 def load_recipe(
-    path: str | Path | None = None, flags: Mapping[str, object] | None = None, assignments: Sequence[str] = ()
+    path: str | Path | None = None,
+    flags: Mapping[str, object] | None = None,
+    assignments: Sequence[str] = (),
+    fallbacks: Sequence[str] = (),
 ) -> Recipe:
-    """`flags` maps "section.key" to a value; each of `assignments` is "section.key=value"."""
+    """`flags` maps "section.key" to a value; the others hold "section.key=value". A fallback yields to all."""
     tree = _read(Path(path)) if path else {}
     for layer in (dict(flags or {}), dict(_assignment(text) for text in assignments)):
         # The two ways to give a run's length replace each other across layers.
@@ -60,6 +63,8 @@ def load_recipe(
                 _assign(tree, f"train.{other}", None)
         for key, value in layer.items():
             _assign(tree, key, value)
+    for key, value in map(_assignment, fallbacks):
+        _assign(tree, key, value, overwrite=False)
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
@@ -127,13 +132,14 @@ def _assignment(text: str) -> tuple[str, object]:
         return key.strip(), value  # bare text, such as a path
 
 
-def _assign(tree: dict[str, Any], key: str, value: object) -> None:
+def _assign(tree: dict[str, Any], key: str, value: object, *, overwrite: bool = True) -> None:
     *tables, name = key.split(".")
     for table in tables:
         tree = tree.setdefault(table, {})
         if not isinstance(tree, dict):
             raise InputError(f"Cannot set {key}: {table} is not a table.")
-    tree[name] = value
+    if overwrite or name not in tree:
+        tree[name] = value
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:

@@ -90,7 +90,7 @@ class CacheSettings(Section):
     node_rank: int | None = Field(default=None, ge=0)
     """Which of the nodes this is, from 0."""
     publish: str | None = None
-    """A file to which the finished manifest is copied."""
+    """A `.json` file to which the finished manifest is copied, or a folder in which it takes the cache's name."""
     project: str | None = None
     """A name recorded with the cache's provenance."""
     experiment: str | None = None

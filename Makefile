@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+# These reach the shell through the environment and unexpanded, so a path may hold any character.
+override DATA := $(value DATA)
+override TEACHER := $(value TEACHER)
+override OUT := $(value OUT)
+override RECIPE := $(value RECIPE)
+export DATA TEACHER OUT RECIPE
+
+.PHONY: help demo cache test test-quick lint
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.base ## Cache, inspect, train and evaluate, with real weights
+	@$(BIN)/cachepipe demo $${OUT:+--out "$$OUT"}
+
+cache: $(VENV)/.base ## Write a cache and publish its manifest: DATA=... [TEACHER=...] [OUT=...] [RECIPE=...] [ARGS=...]
+	@name=$$(basename -- "$${DATA:-$${RECIPE:-cache}}"); \
+	$(BIN)/cachepipe cache $${RECIPE:+--recipe "$$RECIPE"} $${DATA:+--data "$$DATA"} \
+		$${TEACHER:+--teacher "$$TEACHER"} $${OUT:+--out "$$OUT"} $(ARGS) \
+		--fallback teacher.model=HuggingFaceTB/SmolLM2-360M-Instruct \
+		--fallback "cache.out=caches/$${name%.*}" --fallback cache.publish=manifests
+
+test: $(VENV)/.dev .venv-moto/.ready ## Run every test
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-quick: $(VENV)/.dev ## Run the tests that need no other process and no real weights
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+lint: $(VENV)/.dev ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	@touch $@ $(VENV)/.base
+
+# The tests' S3 server needs a newer botocore than s3fs allows, so it has an environment of its own.
+.venv-moto/.ready:
+	$(PYTHON) -m venv .venv-moto
+	.venv-moto/bin/python -m pip install --quiet "moto[s3]==5.2.1" flask==3.1.3 flask-cors==6.0.2
+	@touch $@

@@ -1,0 +1,1 @@
+"""The store and its format. `records`, `store`, `ledger` and `verify` load without torch."""

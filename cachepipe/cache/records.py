@@ -1,0 +1,265 @@
+"""The JSON records of a cache, and the checksum that seals each of them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+
+from cachepipe.errors import DamagedCacheError, InputError
+
+FORMAT = 1
+PLAN = "plan.json"
+MANIFEST = "manifest.json"
+ASSETS = "assets/index.json"
+END = "commits/end.json"
+MAX_RECORD_BYTES = 2**26
+MAX_UNITS = 2**22
+
+SPARSE_CODEC = "sparse/1"
+TOKENS_CODEC = "planes/1"
+StateCodec = Literal["bf16/1", "fp32/1", "int8/1"]
+Count = Annotated[int, Field(ge=0, lt=2**62)]
+Width = Annotated[int, Field(ge=1, le=2**20)]
+VocabSize = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class FileRecord(Record):
+    """A file of the cache. No part of its name can start with a dot, so it cannot lead outside."""
+
+    name: str = Field(pattern=r"^(shards|assets)(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+$", max_length=300)
+    size: Count
+    checksum: str = Field(pattern=r"^[0-9a-f]{32}$")
+
+    @classmethod
+    def of(cls, path: Path, name: str) -> Self:
+        return cls(name=name, size=path.stat().st_size, checksum=file_checksum(path))
+
+
+class Origin(Record):
+    """A model, tokenizer or source. Only the fingerprint identifies it, so it may be moved or renamed."""
+
+    name: str
+    fingerprint: str
+
+
+class TeacherRecord(Origin):
+    dtype: str | None = None
+    revision: str | None = None
+
+
+class TargetsRecord(Record):
+    kind: Literal["sample", "bucket", "exact", "none"]
+    vocab_size: VocabSize
+    temperature: float = Field(default=1.0, gt=0)
+    top_k: int | None = Field(default=None, ge=1, le=4096)
+    width: Width | None = None  # of the states of an exact cache
+    codec: Literal["sparse/1"] | StateCodec | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.sparse != (self.codec == SPARSE_CODEC) or self.sparse != (self.top_k is not None):
+            raise ValueError("sparse targets, and only they, have top_k and the sparse codec")
+        if self.kind == "exact" and not (self.width and self.codec):
+            raise ValueError("exact targets need a width and a codec")
+        return self
+
+    @property
+    def sparse(self) -> bool:
+        return self.kind in ("sample", "bucket")
+
+
+class StatesRecord(Record):
+    width: Width
+    codec: StateCodec
+
+
+class Identity(Record):
+    """All that decides what a cache holds."""
+
+    teacher: TeacherRecord | None
+    tokenizer: Origin
+    template: str | None
+    sources: list[Origin]
+    data: dict[str, JsonValue]  # the settings that differ from their defaults
+    seed: Count
+    tokens_codec: Literal["planes/1"] = "planes/1"
+    targets: TargetsRecord
+    hidden: dict[str, StatesRecord] = {}
+
+    def comparable(self) -> dict[str, Any]:
+        """Without the names, which may change."""
+        fields = self.model_dump()
+        fields["teacher"] = self.teacher and {"weights": self.teacher.fingerprint, "dtype": self.teacher.dtype}
+        fields["tokenizer"] = self.tokenizer.fingerprint
+        fields["sources"] = {f"{index}.content": source.fingerprint for index, source in enumerate(self.sources)}
+        fields["hidden"] = {tap: states.codec for tap, states in self.hidden.items()}
+        return fields
+
+    def states(self) -> dict[str, StatesRecord]:
+        """The tensors of a safetensors shard, by name."""
+        states = {f"hidden.{tap}": record for tap, record in self.hidden.items()}
+        if self.targets.kind == "exact":
+            states["targets"] = StatesRecord.model_validate(self.targets.model_dump())
+        return states
+
+
+class Plan(Record):
+    id: str
+    identity: Identity
+    unit_rows: int = Field(ge=1)
+    units: int | None = Field(ge=0, le=MAX_UNITS)  # None for a stream
+    order_seed: Count | None  # None for stream order
+    provenance: dict[str, str] = {}
+
+    def production_order(self, units: int) -> list[int]:
+        return list(range(units)) if self.order_seed is None else permutation(units, self.order_seed)
+
+
+class Counts(Record):
+    rows: Count = 0
+    documents: Count = 0
+    tokens: Count = 0
+    loss_tokens: Count = 0
+    eval_documents: Count = 0
+    eval_tokens: Count = 0
+    eval_loss_tokens: Count = 0
+    shard_bytes: Count = 0
+    head_mass_millionths: Count = 0  # summed over the loss tokens
+    dropped: dict[str, Count] = {}
+    altered: dict[str, Count] = {}
+    source_rows: dict[str, Count] = {}
+
+    @classmethod
+    def total(cls, parts: Iterable["Counts"]) -> Self:
+        sums: dict[str, Any] = {name: Counter() if isinstance(value, dict) else 0 for name, value in cls()}
+        for part in parts:
+            for name, value in part:
+                sums[name] += Counter(value) if isinstance(value, dict) else value
+        return cls.model_validate(sums)
+
+    def summary(self) -> dict[str, Any]:
+        """The counts, and the figures derived from them, as the commands report them."""
+        fields = self.model_dump(exclude={"head_mass_millionths"})
+        fields["bytes_per_token"] = self.shard_bytes / self.loss_tokens if self.loss_tokens else None
+        fields["head_mass"] = self.head_mass_millionths / 1e6 / self.loss_tokens if self.head_mass_millionths else None
+        return fields
+
+
+class ShardRecord(Record):
+    documents: Count
+    table: FileRecord
+    states: FileRecord | None = None
+
+
+class Commit(Record):
+    plan: str
+    unit: Count
+    shards: list[ShardRecord]
+    counts: Counts
+
+    def files(self) -> list[FileRecord]:
+        return [file for shard in self.shards for file in (shard.table, shard.states) if file]
+
+
+class End(Record):
+    """How many units a stream turned out to have."""
+
+    plan: str
+    units: int = Field(ge=0, le=MAX_UNITS)
+
+
+class Assets(Record):
+    plan: str
+    tokenizer: list[FileRecord]
+    head: FileRecord | None = None
+    embeddings: FileRecord | None = None  # the same file as `head` when the two are tied
+    head_scale: float = 1.0
+    head_softcap: float | None = Field(default=None, gt=0)
+
+    def files(self) -> list[FileRecord]:
+        return list(dict.fromkeys(file for file in (*self.tokenizer, self.head, self.embeddings) if file))
+
+
+class Manifest(Record):
+    location: str
+    plan: Plan
+    counts: Counts
+    unit_documents: list[Count] = Field(max_length=MAX_UNITS)
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        units = len(self.unit_documents)
+        if sum(self.unit_documents) != self.counts.documents or self.plan.units not in (None, units):
+            raise ValueError("its units do not add up to its counts and its plan")
+        return self
+
+
+Kind = TypeVar("Kind", bound=Record)
+
+
+def commit_name(unit: int) -> str:
+    return f"commits/{unit:08d}.json"
+
+
+def permutation(count: int, *seeds: int) -> list[int]:
+    """A shuffle of range(count) that no library's version can change."""
+    seed = xxhash.xxh3_64_intdigest(",".join(map(str, seeds)).encode())
+    return sorted(range(count), key=lambda index: xxhash.xxh3_64_intdigest(index.to_bytes(8, "little"), seed))
+
+
+def file_checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def json_checksum(fields: object) -> str:
+    """Of the values and not the bytes, so that a manifest survives new line ends or indentation."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+
+def seal(record: Record) -> bytes:
+    fields = {"format": FORMAT, **record.model_dump(mode="json")}
+    return json.dumps({"checksum": json_checksum(fields), **fields}, indent=1, ensure_ascii=False).encode() + b"\n"
+
+
+def unseal(kind: type[Kind], data: bytes, place: str) -> Kind:
+    try:
+        fields = json.loads(data)
+        checksum = fields.pop("checksum", None)
+        intact = checksum == json_checksum(fields)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise damaged(place, "is not a JSON record") from None
+    version = fields.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        newer = f"has format {version}, newer than the format {FORMAT} that this cachepipe reads"
+        if intact:
+            raise InputError(f"{place} {newer}. Upgrade cachepipe.")
+        raise damaged(place, f"{newer} (upgrade cachepipe), or is damaged: it fails its checksum")
+    if not intact:
+        raise damaged(place, "fails its checksum")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        key = ".".join(map(str, detail["loc"]))
+        if key.endswith("codec") or ".codec." in key:
+            raise InputError(f"{place} uses the unknown codec {detail['input']!r}. Upgrade cachepipe.") from None
+        raise damaged(place, f"is not a valid {kind.__name__.lower()} ({key}: {detail['msg']})") from None
+
+
+def damaged(place: str, problem: str) -> DamagedCacheError:
+    return DamagedCacheError(
+        f"{place} {problem}. Restore it from a copy, or run `cachepipe repair` on the cache and then `cachepipe cache` "
+        "again."
+    )

@@ -1,0 +1,70 @@
+"""Retiring what is damaged, so that the next run of stage one rebuilds only that."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from cachepipe.cache import records
+from cachepipe.cache.ledger import Ledger, in_threads, read_record
+from cachepipe.cache.records import Manifest, Plan, seal
+from cachepipe.cache.store import Store
+from cachepipe.cache.verify import verify
+from cachepipe.errors import DamagedCacheError
+
+
+@dataclass(frozen=True)
+class Repair:
+    problems: list[str]
+    retired: list[str]  # records
+    removed: list[str]  # files that no record lists
+    spared: list[str]  # such files that are too young, since a worker may be about to commit them
+
+
+def repair(store: Store, *, min_age_seconds: float, dry_run: bool = False) -> Repair:
+    restored = _restore_plan(store, dry_run=dry_run)
+    if restored and dry_run:
+        return Repair(restored, [], [], [])
+    findings = verify(store, quick=False)
+    if findings.ledger is None:
+        raise DamagedCacheError(
+            f"{store.place(records.PLAN)} is damaged, and there is no manifest to restore it from. Put back a copy of "
+            f"either as {store.place(records.MANIFEST)} or {records.PLAN}, and repair again."
+        )
+    growing = Ledger(store, findings.ledger.plan)
+    # The manifest goes first: it must never promise a unit that is gone.
+    retired = list(dict.fromkeys([records.MANIFEST, *findings.retire])) if findings.retire else []
+    # Listing before reading the commits means that a unit committed in between keeps its files.
+    written = store.listing("shards") | store.listing("assets") | store.listing("_tmp")
+    written.pop(records.ASSETS, None)
+    kept: set[str] = set()
+    condemned: set[str] = set()
+
+    def sort_files(unit: int | None) -> None:
+        name = records.ASSETS if unit is None else records.commit_name(unit)
+        try:
+            record = growing.find_assets() if unit is None else growing.find_commit(unit)
+        except DamagedCacheError:
+            if name not in retired:
+                raise
+            return
+        (condemned if name in retired else kept).update(file.name for file in (record.files() if record else []))
+
+    list(in_threads(sort_files, [None, *growing.committed_units()], store))
+    old = time.time() - min_age_seconds
+    removed = sorted(name for name, when in written.items() if name not in kept and (when <= old or name in condemned))
+    if not dry_run:
+        for name in (*retired, *removed):
+            store.delete(name)
+    return Repair(restored + findings.problems, retired, removed, sorted(written.keys() - kept - set(removed)))
+
+
+def _restore_plan(store: Store, *, dry_run: bool) -> list[str]:
+    with suppress(DamagedCacheError):
+        if read_record(store, Plan, records.PLAN):
+            return []
+    with suppress(DamagedCacheError):
+        if manifest := read_record(store, Manifest, records.MANIFEST):
+            if not dry_run:
+                store.replace(records.PLAN, seal(manifest.plan))
+            return [f"{store.place(records.PLAN)} is damaged or missing; the manifest holds a copy."]
+    return []

@@ -1,0 +1,160 @@
+"""Checking a cache, and reporting all that is wrong with it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from cachepipe.cache import records
+from cachepipe.cache.ledger import Ledger, in_threads, ledger_of, locate, read_record
+from cachepipe.cache.mirror import check_size, checked_path
+from cachepipe.cache.records import Commit, Counts, Manifest, Plan, damaged
+from cachepipe.cache.store import Store, open_store
+from cachepipe.config.storage import StorageSettings
+from cachepipe.errors import DamagedCacheError
+from cachepipe.logs import progress
+
+if TYPE_CHECKING:
+    from cachepipe.cache.reader import UnitReader
+    from cachepipe.cache.shard import Document
+
+
+@dataclass
+class Findings:
+    location: str
+    ledger: Ledger | None = None  # None if not even the plan can be read
+    counts: Counts = field(default_factory=Counts)
+    units: int | None = None
+    committed_units: int = 0
+    problems: list[str] = field(default_factory=list)
+    retire: list[str] = field(default_factory=list)  # the records behind the problems
+    alignment: dict[str, Any] | None = None
+
+    @contextmanager
+    def blaming(self, record: str) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCacheError as error:
+            if str(error) not in self.problems:
+                self.problems.append(str(error))
+            self.retire.append(record)
+
+    def summary(self) -> dict[str, Any]:
+        identity = self.ledger.plan.identity if self.ledger else None
+        return {
+            "ok": not self.problems,
+            "problems": self.problems,
+            "complete": bool(self.ledger and self.ledger.manifest),
+            "location": self.location,
+            "teacher": identity.teacher.name if identity and identity.teacher else None,
+            "tokenizer": identity.tokenizer.name if identity else None,
+            "targets": identity.targets.model_dump(exclude_none=True) if identity else None,
+            "hidden": list(identity.hidden) if identity else [],
+            "units": self.units,
+            "committed_units": self.committed_units,
+            **self.counts.summary(),
+            "alignment": self.alignment,
+        }
+
+
+def verify_named(name: str, settings: StorageSettings, *, quick: bool) -> Findings:
+    """`verify` for a manifest file, folder or URL."""
+    findings = Findings(open_store(name, settings).location)
+    with findings.blaming(records.MANIFEST):
+        return verify(*locate(name, settings), quick=quick)
+    return findings
+
+
+def verify(
+    store: Store,
+    manifest: Manifest | None = None,
+    *,
+    quick: bool,
+    visit: "Callable[[Document], None] | None" = None,
+) -> Findings:
+    """With `quick`, the records and the files' presence and sizes. Otherwise every checksum and document too."""
+    findings = Findings(store.location)
+    findings.ledger = ledger = _open(store, manifest, findings)
+    if ledger is None:
+        return findings
+    with findings.blaming(records.END):
+        findings.units = ledger.units()
+        if ledger.plan.units is None and Ledger(store, ledger.plan).units() != findings.units:
+            raise damaged(store.place(records.END), "is missing, or differs from the manifest")
+    units = [] if records.END in findings.retire and not ledger.manifest else ledger.committed_units()
+    findings.committed_units = len(units)
+    if units or store.size(records.ASSETS) is not None:
+        _check_assets(ledger, findings, quick=quick)
+
+    def check_sizes(unit: int) -> Commit | None:
+        with findings.blaming(records.commit_name(unit)):
+            commit = ledger.find_commit(unit)
+            for file in commit.files() if commit else []:
+                with findings.blaming(records.commit_name(unit)):
+                    check_size(store.size(file.name), file, store)
+            return commit
+        return None
+
+    commits = (commit for commit in in_threads(check_sizes, units, store) if commit)
+    if not quick:
+        commits = _check_contents(ledger, commits, findings, visit)
+    findings.counts = Counts.total(commit.counts for commit in commits)
+    if ledger.manifest:
+        # Sizes and head mass may move a little when a unit is rebuilt, which must not outdate copies of the manifest.
+        stable = {"rows", "documents", "tokens", "loss_tokens", "eval_documents", "dropped"}
+        with findings.blaming(records.MANIFEST):
+            stated, found = (counts.model_dump(include=stable) for counts in (ledger.manifest.counts, findings.counts))
+            if stated != found and not findings.problems:
+                raise damaged(store.place(records.MANIFEST), "has counts that differ from those of the commits")
+    return findings
+
+
+def _open(store: Store, manifest: Manifest | None, findings: Findings) -> Ledger | None:
+    with findings.blaming(records.MANIFEST):
+        return ledger_of(store, manifest)
+    with findings.blaming(records.PLAN):
+        if plan := read_record(store, Plan, records.PLAN):
+            return Ledger(store, plan)
+    return None
+
+
+def _check_assets(ledger: Ledger, findings: Findings, *, quick: bool) -> None:
+    with findings.blaming(records.ASSETS):
+        for file in ledger.assets().files():
+            with findings.blaming(records.ASSETS):
+                check_size(ledger.store.size(file.name), file, ledger.store)
+                if not quick:
+                    with checked_path(ledger.store, file, fresh=True):
+                        pass
+
+
+def _check_contents(
+    ledger: Ledger, commits: Iterator[Commit], findings: Findings, visit: "Callable[[Document], None] | None"
+) -> Iterator[Commit]:
+    from cachepipe.cache.audit import AlignmentAudit  # these load torch, which --quick does without
+    from cachepipe.cache.reader import UnitReader
+
+    reader, audit = UnitReader(ledger), AlignmentAudit()
+    # A damaged head is the assets' fault; it must not get every unit of an exact cache retired.
+    decodable = records.ASSETS not in findings.retire or ledger.plan.identity.targets.kind != "exact"
+    with progress("inspect", total=ledger.manifest.counts.shard_bytes if ledger.manifest else None, unit="B") as bar:
+        for commit in commits:
+            with findings.blaming(records.commit_name(commit.unit)):
+                for document in _documents(reader, commit, decode=decodable):
+                    audit.add(document)
+                    if visit:
+                        visit(document)
+            bar.update(commit.counts.shard_bytes)
+            yield commit
+    findings.alignment = audit.result()
+
+
+def _documents(reader: "UnitReader", commit: Commit, *, decode: bool) -> "Iterator[Document]":
+    shards = reader.shards(commit, fresh=True)
+    tokens = sum(shard.lengths.sum() for shard in shards), sum(shard.loss_tokens.sum() for shard in shards)
+    if tokens != (commit.counts.tokens, commit.counts.loss_tokens):
+        raise damaged(reader.ledger.store.place(records.commit_name(commit.unit)), "miscounts its shards' tokens")
+    for shard in shards:
+        if shard.record.states:
+            shard.open_states()
+        yield from (shard.document(index) for index in range(len(shard)) if decode)

@@ -1,0 +1,131 @@
+"""Writing units in the background, and committing each once its files are in place."""
+
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from cachepipe.cache import records
+from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.records import Commit, Counts, FileRecord, ShardRecord, seal
+from cachepipe.cache.retries import StoreError
+from cachepipe.cache.shard import Document, ShardBuilder
+from cachepipe.cache.store import attempt_name
+from cachepipe.errors import CachepipeError
+
+_MIN_BACKLOG_BYTES = 2**26
+
+
+class Writer:
+    """One worker's writer. It lags by at most a unit and a shard's worth of bytes, and its errors stop the run."""
+
+    def __init__(self, ledger: Ledger, *, rank: int, shard_size: int) -> None:
+        self._ledger, self._store, self._shard_size = ledger, ledger.store, shard_size
+        self._scratch = ledger.store.scratch() / f"rank_{rank}" / attempt_name()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="cachepipe-writer")
+        self._backlog: deque[tuple[Future[None], int]] = deque()
+        self._last_commit: Future[None] | None = None
+        self._error: BaseException | None = None
+        self._start_unit()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Finished units are committed even if the run failed; the files of an unfinished one are removed."""
+        self._thread.shutdown()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        with suppress(OSError):
+            self._scratch.parent.rmdir()
+        with suppress(CachepipeError):
+            self._discard()
+        if error is None:
+            self._raise_error()
+
+    def add(self, unit: int, documents: Callable[[], Iterable[Document]], size: int) -> None:
+        """`documents` is called on the writer's thread, and holds about `size` bytes until then."""
+        self._submit(lambda: self._add(unit, documents()), size)
+
+    def commit(self, unit: int, account: Counts) -> None:
+        """`account` says what became of the unit's rows."""
+        if self._last_commit:
+            self._last_commit.result()
+        self._last_commit = self._submit(lambda: self._commit(unit, account), 0)
+
+    def abandon(self) -> None:
+        """Forget the unit in hand, which another worker has finished."""
+        self._submit(self._discard, 0)
+
+    def drain(self) -> None:
+        self._submit(lambda: None, 0).result()
+        self._raise_error()
+
+    def _submit(self, task: Callable[[], None], size: int) -> Future[None]:
+        room = max(self._shard_size, _MIN_BACKLOG_BYTES) - size
+        while self._backlog and (self._backlog[0][0].done() or sum(held for _, held in self._backlog) > room):
+            self._backlog.popleft()[0].result()
+        self._raise_error()
+        self._backlog.append((self._thread.submit(self._run, task), size))
+        return self._backlog[-1][0]
+
+    def _run(self, task: Callable[[], None]) -> None:
+        if self._error is None:  # after a failure nothing may be committed
+            try:
+                task()
+            except OSError as error:
+                self._error = StoreError(f"Cannot write in {self._scratch}: {error}. Once that is mended, run again.")
+            except BaseException as error:
+                self._error = error
+
+    def _raise_error(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _start_unit(self) -> None:
+        self._builder = ShardBuilder(self._ledger.plan.identity)
+        self._shards: list[ShardRecord] = []
+        self._counts: list[Counts] = []
+        self._uncommitted: list[str] = []
+
+    def _add(self, unit: int, documents: Iterable[Document]) -> None:
+        for document in documents:
+            row, size = self._builder.encode(document)
+            if self._builder.size + size > self._shard_size:
+                self._flush(unit)
+            self._builder.add(document, row, size)
+
+    def _flush(self, unit: int) -> None:
+        if not self._builder.rows:
+            return
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        table_path, states_path = self._builder.write(self._scratch / f"{unit:08d}-{attempt_name()}")
+        table, states = self._place(table_path), self._place(states_path) if states_path else None
+        self._shards.append(ShardRecord(documents=len(self._builder.rows), table=table, states=states))
+        self._counts += [self._builder.counts(), Counts(shard_bytes=table.size + (states.size if states else 0))]
+        self._builder = ShardBuilder(self._ledger.plan.identity)
+
+    def _place(self, path: Path) -> FileRecord:
+        file = FileRecord.of(path, f"shards/{path.name}")
+        if not file.size:
+            raise StoreError(f"The disk kept 0 bytes of {path}. Run again.")
+        self._uncommitted.append(file.name)
+        self._store.take(path, file.name)
+        return file
+
+    def _commit(self, unit: int, account: Counts) -> None:
+        self._flush(unit)
+        counts = Counts.total([account, *self._counts])
+        commit = Commit(plan=self._ledger.plan.id, unit=unit, shards=self._shards, counts=counts)
+        files = self._uncommitted
+        self._start_unit()  # from here the files must stay: a commit that reports an error may still have landed
+        if not self._store.create(records.commit_name(unit), seal(commit)):
+            self._uncommitted = files
+            self._discard()
+
+    def _discard(self) -> None:
+        for name in self._uncommitted:
+            self._store.delete(name)
+        self._start_unit()

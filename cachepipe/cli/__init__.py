@@ -1,0 +1,1 @@
+"""Thin commands, with their heavy imports inside. Only this package prints results or exits."""

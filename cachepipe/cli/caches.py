@@ -1,0 +1,179 @@
+"""The commands that make and look after caches."""
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cachepipe.cli.options import Outcome, data_flags, manifest_argument, setting, table, teacher_flag, with_recipe
+from cachepipe.errors import InputError
+from cachepipe.logs import printable, size_text
+
+if TYPE_CHECKING:
+    from cachepipe.config.recipe import Recipe
+    from cachepipe.report.preview import Preview
+
+
+@click.command()
+@teacher_flag
+@data_flags
+@setting("--out", "cache.out", "The cache's folder or URL.", metavar="URL")
+@setting("--top-k", "cache.top_k", "The budget of entries for each token. [64]", type=int)
+@setting("--tail", "cache.tail", "What stands for the rest. [sample]", type=click.Choice(["sample", "bucket"]))
+@setting("--temperature", "cache.temperature", "The temperature of the targets. [1]", type=float)
+@setting("--exact", "cache.exact", "Store the head's input, from which the whole distribution follows.", is_flag=True)
+@setting("--tokens-only", "cache.tokens_only", "Store the documents without running the teacher.", is_flag=True)
+@setting("--like", "cache.like", "Score the documents of this cache in place of --data.", metavar="MANIFEST")
+@setting("--hidden", "cache.hidden", "Hidden states to store, such as embed,1,9,final.", metavar="TAPS")
+@setting("--workers", "cache.workers", "Processes on this node. [one for each GPU]", type=int)
+@setting("--unit-rows", "cache.unit_rows", "Rows that are committed at once. [from a sample]", type=int)
+@setting("--batch-tokens", "teacher.batch_tokens", "Tokens in one pass of the teacher.", type=int)
+@setting("--shard-size", "cache.shard_size", "The largest size of a shard. [512MiB]", metavar="SIZE")
+@setting("--nodes", "cache.nodes", "How many nodes write this cache. [from torchrun or Slurm]", type=int)
+@setting("--node-rank", "cache.node_rank", "Which of them this is, from 0.", type=int)
+@setting("--publish", "cache.publish", "Copy the finished manifest to this file or folder.", metavar="PATH")
+@click.option("--dry-run", is_flag=True, help="Estimate tokens, size and time from a sample, and write nothing.")
+@with_recipe
+def cache(recipe: "Recipe", dry_run: bool) -> Outcome:
+    """Run the teacher over the data and write a cache. Running it again resumes.
+
+    \b
+    Examples:
+      cachepipe cache --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data chats.jsonl --out caches/chats
+      cachepipe cache --recipe pipelines/quickstart.toml --data chats.jsonl --dry-run
+    """
+    from cachepipe.teacher.estimate import estimate
+    from cachepipe.teacher.job import prepare
+    from cachepipe.teacher.run import build_cache
+
+    if not dry_run:
+        result = build_cache(recipe)
+        return Outcome(result, table({"cache": result["location"], **count_rows(result)}))
+    result = estimate(prepare(recipe))
+    scope = "the whole source" if result["rows"] else "these rows alone, since the source's length is not known"
+    free = result["free_bytes"]
+    rows = {
+        "estimate": f"from {result['sampled_rows']:,} rows, for {scope}",
+        **count_rows(result),
+        "free space": None if free is None else size_text(free) + ("" if result["fits"] else ", which is too little"),
+        "time": timedelta(seconds=round(result["seconds"])),
+    }
+    return Outcome(result, table(rows))
+
+
+@click.command()
+@manifest_argument
+@click.option("--quick", is_flag=True, help="Check only the records, and the files' presence and sizes.")
+@click.option("--show", "number", type=click.IntRange(0), metavar="N", help="Print document N, counted from 0.")
+@with_recipe
+def inspect(recipe: "Recipe", manifest: str, quick: bool, number: int | None) -> Outcome:
+    """Check a cache and say what it holds. Exits with 1 if it is damaged.
+
+    \b
+    Examples:
+      cachepipe inspect caches/chats
+      cachepipe inspect manifests/chats.json --quick --show 0
+    """
+    from cachepipe.cache.verify import verify_named
+
+    findings = verify_named(manifest, recipe.storage, quick=quick)
+    result = findings.summary()
+    text = describe_cache(result)
+    if number is not None and findings.ledger and not findings.problems:
+        from cachepipe.report.preview import preview_number
+
+        preview = preview_number(findings.ledger, number)
+        result["document"] = preview.fields()
+        text += f"\n\n{_describe_document(number, preview)}"
+    return Outcome(result, text, exit_code=0 if result["ok"] else 1)
+
+
+@click.command()
+@manifest_argument
+@click.option(
+    "--min-age",
+    type=click.FloatRange(0),
+    default=24,
+    show_default=True,
+    metavar="HOURS",
+    help="Spare uncommitted files younger than this: a running worker may be about to commit them.",
+)
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
+@with_recipe
+def repair(recipe: "Recipe", manifest: str, min_age: float, dry_run: bool) -> Outcome:
+    """Retire damaged units and leftover files. `cachepipe cache` then rebuilds only what is missing.
+
+    \b
+    Examples:
+      cachepipe repair caches/chats
+      cachepipe repair s3://bucket/chats --min-age 0 --dry-run
+    """
+    from dataclasses import asdict
+
+    from cachepipe.cache import repair as repairs
+    from cachepipe.cache.ledger import locate
+
+    store, copy = locate(manifest, recipe.storage)
+    if copy is not None:
+        raise InputError(
+            f"Repair deletes files, so name the cache itself and not a copy of its manifest: {store.location}"
+        )
+    done = repairs.repair(store, min_age_seconds=min_age * 3600, dry_run=dry_run)
+    verb = "Would remove" if dry_run else "Removed"
+    lines = [problem.partition(". Restore")[0] for problem in done.problems] or ["Nothing is damaged."]
+    lines += [f"{verb} {name}" for name in (*done.retired, *done.removed)]
+    if done.spared:
+        lines.append(f"Spared {len(done.spared)} uncommitted files younger than {min_age:g} hours; see --min-age.")
+    if done.retired and not dry_run:
+        lines.append("Run the same `cachepipe cache` command again to rebuild what is missing.")
+    return Outcome({**asdict(done), "dry_run": dry_run}, printable("\n".join(lines)))
+
+
+def count_rows(counts: dict[str, Any]) -> dict[str, object]:
+    def listed(name: str) -> str:
+        return ", ".join(f"{reason}: {count:,}" for reason, count in counts.get(name, {}).items())
+
+    held_out = f" ({counts['eval_documents']:,} held out)" if "eval_documents" in counts else ""
+    each = f", {counts['shard_bytes'] / counts['loss_tokens']:.1f} bytes a token" if counts["loss_tokens"] else ""
+    return {
+        "documents": f"{counts['documents']:,}{held_out}",
+        "tokens": f"{counts['tokens']:,}, of which {counts['loss_tokens']:,} are learned",
+        "rows by source": listed("source_rows") if len(counts.get("source_rows", ())) > 1 else None,
+        "dropped": listed("dropped") or "none",
+        "altered": listed("altered") or None,
+        "shards": size_text(counts["shard_bytes"]) + each,
+        "head mass": counts.get("head_mass") and f"{counts['head_mass']:.3f}",
+    }
+
+
+def describe_cache(summary: dict[str, Any]) -> str:
+    from cachepipe.report.wording import alignment_text, targets_text
+
+    progress = f"{summary['committed_units']} of {summary['units'] or 'an unknown number of'} units"
+    rows = {
+        "cache": summary["location"],
+        "teacher": summary["teacher"],
+        "targets": summary["targets"] and targets_text(summary["targets"]),
+        "hidden states": ", ".join(summary["hidden"]) or None,
+        **count_rows(summary),
+        "alignment": summary["alignment"] and alignment_text(summary["alignment"]),
+        "state": f"{'complete' if summary['complete'] else 'not finished'}, {progress}",
+        "health": "ok" if summary["ok"] else "DAMAGED",
+    }
+    return "\n".join([table(rows), *(printable(f"  {problem}") for problem in summary["problems"])])
+
+
+def _describe_document(number: int, preview: "Preview") -> str:
+    lines = [printable(f"Document {number}: {preview.source}, {preview.split} split. Learned tokens are green."), ""]
+    lines.append(
+        "".join(
+            click.style(printable(text), fg="green" if learned else None, dim=not learned)
+            for text, learned in preview.runs
+        )
+    )
+    lines += ["", "position  token                 the teacher's best guesses"]
+    for position, token in enumerate(preview.tokens):
+        if token.learned:
+            guesses = "  ".join(f"{text!r} {probability:.2f}" for text, probability in token.guesses)
+            lines.append(printable(f"{position:>8}  {token.text!r:<20}  {guesses}").rstrip())
+    return "\n".join(lines)

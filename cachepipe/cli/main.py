@@ -1,0 +1,73 @@
+"""The `cachepipe` command."""
+
+import signal
+from contextlib import redirect_stdout
+from typing import Any
+
+import click
+
+from cachepipe.cli import caches, students
+from cachepipe.cli.options import Outcome, show
+from cachepipe.errors import CachepipeError
+from cachepipe.logs import log_to_stderr, printable
+from cachepipe.signals import StoppedError
+from cachepipe.version import VERSION
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        log_to_stderr()
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except CachepipeError as error:
+            failure = error
+        except KeyboardInterrupt:
+            failure = StoppedError()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            failure = CachepipeError(f"{error}. Once that is mended, run again.")
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+        click.echo(printable(f"{'' if isinstance(failure, StoppedError) else 'Error: '}{failure}"), err=True)
+        ctx.exit(failure.exit_code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(VERSION, prog_name="cachepipe")
+def main() -> None:
+    """Run a teacher language model once, then distil any number of students from its cache.
+
+    \b
+    Examples:
+      cachepipe demo
+      cachepipe cache --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data chats.jsonl --out caches/chats
+      cachepipe train --manifest caches/chats --student HuggingFaceTB/SmolLM2-135M-Instruct --out runs/chats
+    """
+
+
+@main.command()
+@click.option("--out", default="runs/demo", show_default=True, metavar="DIR", help="Where the cache and the run go.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout, and nothing else.")
+def demo(out: str, as_json: bool) -> None:
+    """Distil SmolLM2-135M into half of its layers, on Python's own help pages.
+
+    \b
+    Example:
+      cachepipe demo --out runs/demo
+    """
+    from cachepipe.demo import run_demo
+
+    with redirect_stdout(click.get_text_stream("stderr")):
+        result = run_demo(out)
+    before, after = (result[key]["forward_kl"] for key in ("eval_before", "eval_after"))
+    text = f"{caches.describe_cache(result['cache'])}\n\nThe student is in {printable(result['model'])}\n"
+    show(Outcome(result, f"{text}Held-out KL: {before:.3f} before, {after:.3f} after"), as_json=as_json)
+
+
+for command in (caches.cache, caches.inspect, students.train, students.evaluate, caches.repair):
+    main.add_command(command)

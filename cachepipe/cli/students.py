@@ -1,0 +1,119 @@
+"""The commands that train and measure students."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cachepipe.cli.options import Outcome, setting, stacked, student_flag, table, with_recipe
+
+if TYPE_CHECKING:
+    from cachepipe.config.recipe import Recipe
+    from cachepipe.student.assess import EvalSplit
+
+_FIGURES = {
+    "forward_kl": "forward KL",
+    "reverse_kl": "reverse KL",
+    "jsd": "JSD",
+    "cross_entropy": "cross-entropy",
+    "perplexity": "perplexity",
+    "top1_agreement": "top-1 agreement",
+}
+_micro_batch_flag = setting("--micro-batch-tokens", "train.micro_batch_tokens", "Tokens in one forward pass.", type=int)
+_training_flags = stacked(
+    setting("--out", "train.out", "The run's folder.", metavar="DIR"),
+    setting("--lr", "optimizer.lr", "The peak learning rate. [1e-4]", type=float),
+    _micro_batch_flag,
+    setting("--seed", "train.seed", "Seeds the data order and new weights. [0]", type=int),
+    setting("--loss", "loss.divergence", "[forward_kl]", type=click.Choice(["forward_kl", "reverse_kl", "jsd"])),
+    setting("--temperature", "loss.temperature", "The temperature of the divergence. [the cache's]", type=float),
+    setting("--ce-weight", "loss.ce_weight", "The share of cross-entropy on the text. [0]", type=float),
+    setting("--keep-layers", "student.keep_layers", "Keep only these blocks, such as 0,2,4.", metavar="LIST"),
+    setting("--lora-rank", "lora.rank", "Train LoRA adapters of this rank.", type=int),
+    setting("--quantize", "student.quantize", "Train and export quantised.", type=click.Choice(["int4", "int8"])),
+    setting("--workers", "train.workers", "Processes on this node. [one for each GPU]", type=int),
+    setting("--save-every", "train.save_every", "Steps between checkpoints. [500]", type=int),
+    setting("--eval-every", "eval.every", "Steps between evaluations. [500]", type=int),
+)
+
+
+@click.command()
+@setting(
+    "--manifest",
+    "train.manifests",
+    "A cache's manifest, folder or URL. Repeat it for several.",
+    multiple=True,
+    metavar="MANIFEST",
+)
+@student_flag
+@setting("--steps", "train.steps", "How many updates to make.", type=int)
+@setting("--epochs", "train.epochs", "How many times to go through the cache. [1]", type=int)
+@setting("--batch-tokens", "train.batch_tokens", "Tokens in a step, over all workers. [16384]", type=int)
+@_training_flags
+@setting("--combine", "train.combine", "What to do with several caches.", type=click.Choice(["join", "mix"]))
+@setting(
+    "--weight", "train.weights", "A cache's weight. Repeat it, in the order of --manifest.", multiple=True, type=float
+)
+@setting("--follow", "train.follow", "Start while the teacher is still writing. Needs --steps.", is_flag=True)
+@with_recipe
+def train(recipe: "Recipe") -> Outcome | None:
+    """Train a student from a cache, with no teacher and no source data. Running it again resumes.
+
+    \b
+    Examples:
+      cachepipe train --manifest caches/chats --student HuggingFaceTB/SmolLM2-135M-Instruct --out runs/chats
+      cachepipe train --manifest caches/chats --student ./teacher --keep-layers 0,2,4,6 --steps 500 --out runs/pruned
+    """
+    from cachepipe.student import run
+
+    return _trained(run.train(recipe))
+
+
+@click.command("eval")
+@setting("--manifest", "eval.manifest", "A cache's manifest, folder or URL.", metavar="MANIFEST")
+@setting(
+    "--student", "student.model", "A Hub id or a folder: a model, an adapter or a quantised export.", metavar="MODEL"
+)
+@click.option("--teacher", metavar="MODEL", help="Run this teacher too, for the dense figures.")
+@click.option("--split", type=click.Choice(["eval", "train", "all"]), default="eval", show_default=True)
+@click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Stop at this many loss tokens.")
+@setting("--temperature", "loss.temperature", "The temperature of the divergences. [the cache's]", type=float)
+@_micro_batch_flag
+@with_recipe
+def evaluate(recipe: "Recipe", teacher: str | None, split: "EvalSplit", max_tokens: int | None) -> Outcome:
+    """Measure a student against a cache, in nats for each loss token.
+
+    \b
+    Examples:
+      cachepipe eval --manifest caches/chats --student runs/chats/final
+      cachepipe eval --manifest caches/chats --student runs/chats/final --teacher HuggingFaceTB/SmolLM2-360M-Instruct
+    """
+    from cachepipe.student.assess import evaluate_student
+
+    if teacher:
+        recipe = recipe.model_copy(update={"teacher": recipe.teacher.model_copy(update={"model": teacher})})
+    result = evaluate_student(recipe, split=split, live_teacher=bool(teacher), max_tokens=max_tokens)
+    rows: dict[str, object] = {label: _figure(result, name) for name, label in _FIGURES.items()}
+    if result.get("from_cache"):
+        rows["forward KL from the cache"] = _figure(result["from_cache"], "forward_kl")
+    against = "the live teacher" if teacher else "the cache"
+    rows["measured on"] = f"{result['loss_tokens']:,} loss tokens (--split {split}), against {against}"
+    return Outcome(result, table(rows))
+
+
+def _figure(figures: dict[str, Any], name: str) -> str | None:
+    if figures[name] is None:
+        return None
+    return f"{figures[name]:.4f}" + (" (approximate: a lower bound)" if name in figures["approximate"] else "")
+
+
+def _trained(result: dict[str, Any] | None) -> Outcome | None:
+    if result is None:
+        return None
+    rows: dict[str, object] = {"steps": f"{result['steps']:,} ({result['tokens']:,} tokens)"}
+    before, after = result["eval_before"], result["eval_after"]
+    for name in _FIGURES if after else ():
+        if None not in (before[name], after[name]) and (name == "forward_kl" or name not in after["approximate"]):
+            rows[f"held-out {_FIGURES[name]}"] = (
+                f"{before[name]:.4f} at step {before['step']}, then {_figure(after, name)}"
+            )
+    return Outcome(result, table(rows | {name: result[name] for name in ("model", "adapter", "best")}))

@@ -1,0 +1,57 @@
+"""Messages and progress on stderr."""
+
+import logging
+import os
+import re
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def size_text(size: float) -> str:
+    return str(tqdm.format_sizeof(size, suffix="B"))
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
+
+
+def _only_errors(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+def log_to_stderr(level: int = logging.INFO) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # transformers imports torchao wherever it is installed, which then warns of kernels that we do not use.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_only_errors)
+    logger = logging.getLogger("cachepipe")
+    logger.setLevel(level)
+    logger.propagate = False
+    if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
+        logger.addHandler(_StderrHandler())
+
+
+def progress(name: str, *, total: int | None, unit: str = "tok", initial: int = 0, show: bool = True) -> "tqdm[Any]":
+    """A bar that is drawn rarely when stderr is a file, and not at all when information is not being logged."""
+    return tqdm(
+        desc=name,
+        total=total,
+        initial=initial,
+        unit=unit,
+        unit_scale=unit != "step",
+        smoothing=0.1,
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        disable=not (show and logging.getLogger("cachepipe").isEnabledFor(logging.INFO)),
+    )

@@ -1,0 +1,63 @@
+"""Finding the parts of a model, whatever its architecture."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from cachepipe.errors import InputError
+from cachepipe.models.loading import Model
+
+
+def text_config(model: Model) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def blocks_name(model: Model) -> str:
+    """The name of the text decoder's list of blocks."""
+    depth = text_config(model).num_hidden_layers
+    for root in (model.get_decoder(), model):
+        for module in root.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == depth:
+                return str(next(name for name, other in model.named_modules() if other is module))
+    raise InputError(f"Cannot find the {depth} blocks of this {model.config.model_type} model.")
+
+
+def blocks(model: Model) -> nn.ModuleList:
+    found: nn.ModuleList = model.get_submodule(blocks_name(model))
+    return found
+
+
+def head_layer(model: Model) -> nn.Linear:
+    layer = model.get_output_embeddings()
+    if not isinstance(layer, nn.Linear):
+        raise InputError(
+            f"The output layer of this {model.config.model_type} model is not a plain linear layer. "
+            "If it is adapted, merge the adapter first."
+        )
+    return layer
+
+
+def text_parameters(model: Model) -> set[nn.Parameter]:
+    """Without those of an image tower, which text never reaches."""
+    parts = (model.get_decoder(), blocks(model), model.get_input_embeddings(), head_layer(model))
+    if text_config(model) is model.config:
+        parts = (model, *parts[1:])
+    return {parameter for part in parts for parameter in part.parameters()}
+
+
+def tap_widths(model: Model, taps: Iterable[str], *, role: str) -> dict[str, int]:
+    config, widths = text_config(model), {}
+    for tap in taps:
+        if tap not in ("embed", "final") and not (tap.isdecimal() and int(tap) < config.num_hidden_layers):
+            raise InputError(
+                f"The {role} has no tap {tap}. Give embed, final, or a block from 0 to {config.num_hidden_layers - 1}."
+            )
+        widths[tap] = head_layer(model).in_features if tap == "final" else config.hidden_size
+    return widths
+
+
+def position_limit(config: Any) -> tuple[int | None, bool]:
+    """The longest document that the model was made for, and whether a longer one cannot run at all."""
+    config = config.get_text_config(decoder=True)
+    return getattr(config, "max_position_embeddings", None), not getattr(config, "rope_parameters", None)

@@ -1,0 +1,58 @@
+"""Attention over packed documents, one document at a time, so that no tokens x tokens mask is built.
+
+The model asks for its masks as usual and is handed a `_Layout`, which it passes on to each layer. That carries each
+layer's own rule, such as a sliding window, and survives recomputation in the backward pass.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+PER_DOCUMENT = "cachepipe_documents"
+_current: ContextVar[tuple[list[int], bool]] = ContextVar("documents")
+
+
+@contextmanager
+def documents(lengths: list[int], *, eager: bool) -> Iterator[None]:
+    """With `eager`, each document goes through the model's own attention function, soft caps and sinks included."""
+    AttentionInterface.register(PER_DOCUMENT, _attend)
+    AttentionMaskInterface.register(PER_DOCUMENT, _Layout)
+    token = _current.set((lengths, eager))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+class _Layout:
+    def __init__(self, **request: Any) -> None:
+        self.lengths, self.eager = _current.get()
+        self._request = request
+        self._masks: dict[tuple[int, torch.device], Tensor | None] = {}
+
+    def mask(self, length: int, device: torch.device) -> Tensor | None:
+        """The mask that the model would get for this document alone: None where sdpa's causal flag does the job."""
+        if (length, device) not in self._masks:
+            alone = {"q_length": length, "kv_length": length, "attention_mask": None, "device": device}
+            self._masks[length, device] = (eager_mask if self.eager else sdpa_mask)(**self._request | alone)
+        return self._masks[length, device]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # every batch has other lengths
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Layout, **options: Any
+) -> tuple[Tensor, None]:
+    """[1, heads, tokens, width] -> [1, tokens, heads, width]"""
+    layout = attention_mask
+    attend = sys.modules[type(module).__module__].eager_attention_forward if layout.eager else sdpa_attention_forward
+    pieces = zip(layout.lengths, *(tensor.split(layout.lengths, 2) for tensor in (query, key, value)), strict=True)
+    outputs = [attend(module, *tensors, layout.mask(length, query.device), **options)[0] for length, *tensors in pieces]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)), None

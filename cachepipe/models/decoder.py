@@ -1,0 +1,207 @@
+"""Running a model on documents up to its head, without ever making their logits."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from cachepipe.errors import InputError, first_line
+from cachepipe.models import attention
+from cachepipe.models.anatomy import blocks, head_layer, position_limit, text_config
+from cachepipe.models.devices import is_out_of_memory
+from cachepipe.models.loading import Model
+from cachepipe.targets import Head, move
+
+log = logging.getLogger(__name__)
+# per_document: one row, with our attention. flash: one row, split by the model's own kernel. padded: a row each.
+Layout = Literal["per_document", "flash", "padded"]
+
+
+class Decoder:
+    """Call `probe` once before use: it finds out, by running the model, how its head works and if it can be packed."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self.model, self.device = model, device
+        self.layout: Layout = "padded"
+        self._config = text_config(model)
+        self._own_attention: str = self._config._attn_implementation
+        self._head = head_layer(model)
+        self._scale: float = 1.0
+        self._softcap: float | None = None
+
+    def head(self) -> Head:
+        """The head as it is now. Ask anew for each batch: a sharded model swaps its parameters."""
+        with align_module_device(self._head, self.device if self._head.weight.is_meta else None):
+            return Head(self._head.weight, self._head.bias, self._scale, self._softcap)
+
+    def run(self, documents: Sequence[Tensor], taps: Iterable[str] = ()) -> dict[str, Tensor]:
+        """The states [tokens, H] of all documents in order: `final`, which enters the head, and the other taps."""
+        lengths = [len(document) for document in documents]
+        limit, is_hard = position_limit(self._config)
+        if limit and is_hard and max(lengths) > limit:
+            raise InputError(
+                f"A document has {max(lengths)} tokens, and {self.model.name_or_path} has only {limit} positions. "
+                f"Make the cache with --max-length {limit}."
+            )
+        states: dict[str, Tensor] = {}
+        with ExitStack() as stack:
+            self._tap(stack, states, taps)
+            if self.layout == "padded":
+                # Padding on the right needs no mask, since no real token looks ahead.
+                self._forward(input_ids=pad_sequence(list(documents), batch_first=True))
+                kept = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0]
+                return {tap: values.flatten(0, 1)[move(kept, values.device)] for tap, values in states.items()}
+            input_ids = torch.cat(list(documents))[None]
+            inputs = {"input_ids": input_ids, "position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
+            if self.layout == "per_document":
+                stack.enter_context(attention.documents(lengths, eager=self._own_attention == "eager"))
+                # With a mask given, transformers does not search the positions for documents, which would stall a GPU.
+                inputs["attention_mask"] = torch.ones_like(input_ids, dtype=torch.bool)
+            self._forward(**inputs)
+            return {tap: values[0] for tap, values in states.items()}
+
+    def batches(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
+        """Indices of documents, in groups of at most `budget` tokens with any padding. A longer one goes alone."""
+        padded = self.layout == "padded"
+        shared_length = self._shared_length()
+        groups: list[list[int]] = []
+        size = budget
+        for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]) if padded else range(len(lengths)):
+            length = lengths[index]
+            cost = lengths[groups[-1][0]] if padded and groups else length
+            if size + cost > budget or max(length, lengths[groups[-1][0]]) > shared_length:
+                groups.append([index])
+                size = length
+            else:
+                groups[-1].append(index)
+                size += cost
+        return groups
+
+    @contextmanager
+    def own_attention(self) -> Iterator[None]:
+        """For calling the model as transformers does, as generation must."""
+        layout = self.layout
+        self._use("padded")
+        try:
+            yield
+        finally:
+            self._use(layout)
+
+    @torch.no_grad()
+    def probe(self) -> None:
+        generator = torch.Generator().manual_seed(0)
+        ids = min(self._head.out_features, self.model.get_input_embeddings().weight.shape[0])
+        documents = [torch.randint(ids, (length,), generator=generator) for length in (5, 8, 3)]
+        self._use("padded")
+        self._find_head_transform(documents[2])
+        self.check_head(documents[1])
+        separate = self.run(documents)["final"]
+        if not _close(self.run([documents[0]])["final"], separate[:5], self._tolerance()):
+            raise InputError(f"{self.model.name_or_path} looks ahead in the text. Give a causal language model.")
+        candidates: dict[str, Layout] = {"sdpa": "per_document", "eager": "per_document"}
+        layout = "flash" if "flash" in self._own_attention else candidates.get(self._own_attention)
+        # Chunked attention scales queries by their place in the row, which a short probe cannot see.
+        if layout and not getattr(self._config, "attention_chunk_size", None):
+            self._use(layout)
+            if not self._packs(documents, separate):
+                self._use("padded")
+        if self.layout == "padded":
+            log.info("%s cannot keep packed documents apart, so it gets padded rows.", self.model.name_or_path)
+
+    @torch.no_grad()
+    def check_head(self, input_ids: Tensor) -> None:
+        """Refuse a model whose own logits are not those that we rebuild from the state entering its head."""
+        entered: list[Tensor] = []
+        with self.own_attention(), self._head.register_forward_pre_hook(lambda _, args: entered.append(args[0])):
+            live = self._forward(input_ids=input_ids[None])[0]
+        rebuilt = self.head().logits(entered[0][0])[:, : live.shape[1]] if entered else None
+        if rebuilt is None or not _close(rebuilt, live.to(rebuilt.device), self._tolerance()):
+            raise InputError(
+                f"{self.model.name_or_path} changes its logits in a way that cachepipe cannot reproduce: only a bias, "
+                "a scale and a soft cap are supported."
+            )
+
+    def _forward(self, **inputs: Tensor) -> Tensor:
+        logits: Tensor = self.model(
+            **{key: move(value, self.device) for key, value in inputs.items()}, use_cache=False
+        ).logits
+        return logits
+
+    def _use(self, layout: Layout) -> None:
+        self.layout = layout
+        self._config._attn_implementation = attention.PER_DOCUMENT if layout == "per_document" else self._own_attention
+
+    def _tap(self, stack: ExitStack, states: dict[str, Tensor], taps: Iterable[str]) -> None:
+        def keep_final(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+            states["final"] = args[0]
+            return (args[0][:1, :1].detach(),)  # the model goes on with one position, which nobody reads
+
+        def keep_embed(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+            states["embed"] = (args[0] if args else kwargs["hidden_states"]).clone()
+
+        def keep_output(tap: str) -> Callable[..., None]:
+            # Cloned, since some models add to the residual stream in place.
+            return lambda _, __, output: states.update(
+                {tap: (output if torch.is_tensor(output) else output[0]).clone()}
+            )
+
+        stack.enter_context(self._head.register_forward_pre_hook(keep_final))
+        for tap in taps:
+            if tap == "embed":
+                stack.enter_context(blocks(self.model)[0].register_forward_pre_hook(keep_embed, with_kwargs=True))
+            elif tap != "final":
+                stack.enter_context(blocks(self.model)[int(tap)].register_forward_hook(keep_output(tap)))
+
+    def _find_head_transform(self, input_ids: Tensor) -> None:
+        """Config keys mislead, so put a tiny and a huge value in the head's output and see what becomes of them."""
+        tiny, huge = 2.0**-20, 2.0**40
+
+        def plant(_: nn.Module, __: object, output: Tensor) -> Tensor:
+            planted = torch.zeros_like(output, dtype=torch.float32)
+            planted[..., 0], planted[..., 1] = tiny, huge
+            return planted
+
+        with self._head.register_forward_hook(plant):
+            from_tiny, from_huge = self._forward(input_ids=input_ids[None])[0, -1, :2].tolist()
+        capped = from_huge / huge < 0.5 * from_tiny / tiny
+        self._scale = float(f"{from_tiny / tiny:.6g}") if capped else from_huge / huge
+        self._softcap = from_huge if capped else None
+
+    def _packs(self, documents: list[Tensor], separate: Tensor) -> bool:
+        """NaN in one document shows the smallest leak into the next, at any precision."""
+
+        def poison(_: nn.Module, __: object, output: Tensor) -> Tensor:
+            return torch.cat([output[:, : len(documents[0])] * math.nan, output[:, len(documents[0]) :]], 1)
+
+        try:
+            if not _close(self.run(documents)["final"], separate, self._tolerance()):
+                return False
+            with self.model.get_input_embeddings().register_forward_hook(poison):
+                return bool(self.run(documents)["final"][len(documents[0]) :].isfinite().all())
+        except Exception as error:  # a model that handles its masks itself cannot take ours
+            if is_out_of_memory(error):
+                raise
+            log.debug("Packing failed: %s", first_line(error))
+            return False
+
+    def _shared_length(self) -> float:
+        """Some rotary schemes switch frequencies by the longest document in the batch, past this length."""
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        if rope.get("rope_type") not in ("longrope", "dynamic"):
+            return math.inf
+        return float(rope.get("original_max_position_embeddings", self._config.max_position_embeddings))
+
+    def _tolerance(self) -> float:
+        rounded = self._head.weight.dtype != torch.float32 or torch.is_autocast_enabled(self.device.type)
+        return 0.1 if rounded else 0.02 if self.device.type == "cuda" else 1e-3  # a GPU may use TF32
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """NaN passes here: the run itself then reports it with its document."""
+    return found.shape == expected.shape and not (found - expected).float().norm() > tolerance * expected.float().norm()

@@ -1,0 +1,46 @@
+"""Which devices a process uses, and in what precision."""
+
+from typing import Any
+
+import torch
+
+from cachepipe.config.teacher import Dtype, TeacherSettings
+from cachepipe.errors import InputError
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+
+
+def available_devices(names: list[str], *, role: str) -> list[torch.device]:
+    """The devices named, where `cuda` means every GPU. With none named, every GPU or else the CPU."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if not names:
+        return gpus or [torch.device("cpu")]
+    known = {"cpu": [torch.device("cpu")], **{name: [gpu] for gpu in gpus for name in (str(gpu), str(gpu.index))}}
+    known |= {"cuda": gpus} if gpus else {}
+    for name in names:
+        if name.lower() not in known:
+            raise InputError(f"{role}.devices: there is no device {name} here. Choose from: {', '.join(known)}.")
+    devices = [device for name in names for device in known[name.lower()]]
+    if len({device.type for device in devices}) > 1:
+        raise InputError(f"{role}.devices: give GPUs or the CPU, not both.")
+    return devices
+
+
+def device_map(teacher: TeacherSettings, devices: list[torch.device]) -> dict[str, Any]:
+    """Arguments of `from_pretrained` that put the teacher on a worker's devices."""
+    if len(devices) == 1 and not (teacher.device_memory or teacher.cpu_memory):
+        return {"device_map": devices[0]}
+    memory: dict[int | str, int] = {
+        device.index: teacher.device_memory or int(0.85 * torch.cuda.mem_get_info(device)[0]) for device in devices
+    }
+    return {"device_map": "auto", "max_memory": memory | ({"cpu": teacher.cpu_memory} if teacher.cpu_memory else {})}
+
+
+def compute_dtype(name: Dtype, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if name == "bf16" or (name == "auto" and device.type == "cuda") else torch.float32
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(text in str(error) for text in ("allocate memory", "out of memory"))
+    )

@@ -1,0 +1,102 @@
+"""Starting a node's workers, and passing on their errors and our signals."""
+
+import logging
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from cachepipe.errors import CachepipeError
+from cachepipe.logs import log_to_stderr
+from cachepipe.signals import StoppedError, deferring_signals, stop_requested
+
+Result = TypeVar("Result")
+_GRACE_SECONDS = 10
+
+
+def run_workers(work: Callable[[int], Result], count: int) -> Result:
+    """Run `work(index)` in `count` processes and give worker 0's result. A lone worker runs in this process."""
+    if count == 1:
+        return work(0)
+    readers, writers = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
+    child = _Child(work, writers, max(1, torch.get_num_threads() // count), logging.getLogger("cachepipe").level)
+    # A terminal sends Ctrl-C to the whole group. The workers inherit this and leave it to us to pass on.
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        processes = torch.multiprocessing.spawn(child, nprocs=count, join=False).processes  # type: ignore[attr-defined]
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    for writer in writers:
+        writer.close()
+    try:
+        with deferring_signals():
+            result: Result = _collect(list(readers), processes)
+            return result
+    finally:
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            process.join(_GRACE_SECONDS)
+            process.kill()
+            process.join()
+
+
+def _collect(readers: list[Connection], processes: list[Any]) -> Any:
+    results: dict[int, Any] = {}
+    passed_on = False
+    while waiting := [reader for index, reader in enumerate(readers) if index not in results]:
+        if stop_requested() and not passed_on:
+            passed_on = True
+            for process in processes:
+                process.terminate()
+        for reader in wait(waiting, timeout=0.2):
+            assert isinstance(reader, Connection)
+            index = readers.index(reader)
+            try:
+                results[index] = reader.recv()
+            except EOFError:
+                processes[index].join()
+                if stop_requested():
+                    raise StoppedError from None
+                raise CachepipeError(
+                    f"Worker {index} died with exit code {processes[index].exitcode} (-9 often means that memory ran "
+                    "out). Run the same command to resume."
+                ) from None
+            if isinstance(results[index], CachepipeError):
+                raise results[index]
+    for process in processes:
+        process.join(_GRACE_SECONDS)
+    return results[0]
+
+
+class _Child(Generic[Result]):
+    def __init__(self, work: Callable[[int], Result], pipes: tuple[Connection, ...], threads: int, level: int) -> None:
+        self.work, self.pipes, self.threads, self.level = work, pipes, threads, level
+        self.parent = os.getpid()
+
+    def __call__(self, index: int) -> None:
+        # No worker may outlive a killed parent, or it would compete with the rerun.
+        torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+        if os.getppid() != self.parent:
+            return
+        for other, pipe in enumerate(self.pipes):
+            if other != index:
+                pipe.close()
+        torch.set_num_threads(self.threads)
+        log_to_stderr(self.level if index == 0 else logging.WARNING)
+        outcome: object
+        try:
+            outcome = self.work(index)
+        except CachepipeError as error:
+            outcome = error
+        except OSError as error:
+            outcome = CachepipeError(f"Worker {index}: {error}")
+        except Exception:
+            outcome = CachepipeError(f"Worker {index} failed:\n{traceback.format_exc()}")
+        with suppress(BrokenPipeError):
+            self.pipes[index].send(outcome)

@@ -1,0 +1,1 @@
+"""Showing a cache or a run to people."""

@@ -1,0 +1,43 @@
+"""Turning SIGTERM and Ctrl-C into a request that long loops honour at a safe point."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cachepipe.errors import CachepipeError
+
+_stop = threading.Event()
+
+
+class StoppedError(CachepipeError):
+    """The run ended early because a signal asked it to."""
+
+    def __init__(self, message: str = "Stopped. Run the same command to resume.") -> None:
+        super().__init__(message)
+
+
+def stop_requested() -> bool:
+    return _stop.is_set()
+
+
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Within this, SIGTERM and the first Ctrl-C only set `stop_requested`. A second Ctrl-C interrupts."""
+
+    def request(number: int, _: object) -> None:
+        if _stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        _stop.set()
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    numbers = [signal.SIGTERM] if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else [signal.SIGTERM, signal.SIGINT]
+    previous = {number: signal.signal(number, request) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        _stop.clear()

@@ -1,0 +1,1 @@
+"""Stage two: students learn from a cache."""

@@ -1,0 +1,149 @@
+"""What a run records: its log, its metrics, and the trackers that mirror them."""
+
+import fcntl
+import json
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from cachepipe.cache.records import json_checksum
+from cachepipe.config.student import LogSettings
+from cachepipe.errors import InputError, first_line, import_extra
+from cachepipe.logs import printable
+from cachepipe.student.folder import RunFolder, replace_text
+
+log = logging.getLogger(__name__)
+METRICS = "metrics.jsonl"
+
+
+def require_trackers(settings: LogSettings) -> None:
+    if settings.tensorboard:
+        import_extra("tensorboard", extra="tensorboard")
+    if settings.wandb_project:
+        import_extra("wandb", extra="wandb")
+
+
+class _LogFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(f"{self.formatTime(record)} {record.getMessage()}")
+
+
+@contextmanager
+def logging_to_file(folder: Path) -> Iterator[None]:
+    handler = logging.FileHandler(folder / "train.log", encoding="utf-8")
+    handler.setFormatter(_LogFormat())
+    logger = logging.getLogger("cachepipe")
+    logger.addHandler(handler)
+    try:
+        yield
+    except Exception as error:
+        handler.emit(logging.makeLogRecord({"msg": str(error)}))
+        raise
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Without a last line that a kill has cut short."""
+    lines = []
+    with suppress(FileNotFoundError, ValueError):
+        for line in (folder / METRICS).read_bytes().splitlines():
+            lines.append(json.loads(line))
+    return lines
+
+
+class Journal:
+    """Only the leading rank's is `active`. Lines past `resumed_step` are dropped, since those steps run again."""
+
+    def __init__(self, folder: RunFolder, settings: LogSettings, *, resumed_step: int, active: bool) -> None:
+        self._folder, self._settings, self._active = folder, settings, active
+        self._stack = ExitStack()
+        self._tensorboard: Any = None
+        self._wandb: Any = None
+        if not active:
+            return
+        kept = [line for line in read_metrics(folder.path) if resumed_step and line["step"] <= resumed_step]
+        replace_text(folder.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        if settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            purge_step = resumed_step + 1 if resumed_step else 0
+            self._tensorboard = self._stack.enter_context(
+                SummaryWriter(folder.path / "tensorboard", purge_step=purge_step)
+            )
+        if settings.wandb_project:
+            wandb = import_extra("wandb", extra="wandb")
+            try:
+                run = wandb.init(
+                    project=settings.wandb_project,
+                    name=folder.path.name,
+                    id=json_checksum([str(folder.path), folder.identity]),
+                    resume="allow",
+                    dir=folder.path,
+                    config=folder.identity,
+                )
+            except wandb.Error as error:
+                raise InputError(f"Cannot start W&B: {first_line(error)} Log in, or set WANDB_MODE=offline.") from None
+            self._wandb = self._stack.enter_context(run)
+            self._wandb.define_metric("*", step_metric="step")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def write(self, kind: str, step: int, values: dict[str, Any]) -> None:
+        if not self._active:
+            return
+        with (self._folder.path / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"kind": kind, "step": step, **finite_or_none(values)}) + "\n")
+        numbers = {f"{kind}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
+        if self._tensorboard:
+            for name, value in numbers.items():
+                self._tensorboard.add_scalar(name, value, step)
+        if self._wandb:
+            self._wandb.log({"step": step, **numbers})
+
+    def summarise(self, summary: dict[str, Any]) -> None:
+        """One line for this run in the log of all experiments, in place of any earlier one."""
+        if not self._active:
+            return
+        default = self._folder.path.parent / "experiments.jsonl"
+        path = Path(self._settings.experiments).expanduser() if self._settings.experiments else default
+        line = {"out": str(self._folder.path), "finished": datetime.now(UTC).isoformat(timespec="seconds"), **summary}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a+", encoding="utf-8", errors="surrogateescape") as file:
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                file.seek(0)
+                lines = file.read().splitlines()
+                others = [old for old in lines if not old.startswith(json.dumps({"out": line["out"]})[:-1])]
+                file.truncate(0)
+                file.write("".join(f"{text}\n" for text in (*others, json.dumps(line))))
+        except OSError as error:
+            log.warning("Cannot add this run to %s: %s. Set log.experiments.", path, error.strerror)
+
+    @contextmanager
+    def profiling(self, step: int) -> Iterator[None]:
+        if not (self._active and step in self._settings.profile_steps):
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+        profiler.export_chrome_trace(str(self._folder.path / f"trace-step-{step}.json"))
+
+
+def finite_or_none(values: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
+    }

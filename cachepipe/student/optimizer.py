@@ -1,0 +1,66 @@
+"""AdamW and the learning-rate schedule."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from cachepipe.config.student import OptimizerSettings
+from cachepipe.errors import InputError
+
+
+def build_optimizer(module: nn.Module, settings: OptimizerSettings, new_names: Collection[str]) -> torch.optim.AdamW:
+    if settings.new_layer_lr_ratio != 1 and not new_names:
+        raise InputError("optimizer.new_layer_lr_ratio has no effect without student.grow_to or student.reset_layers.")
+    groups = defaultdict(list)
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            decays = parameter.ndim > 1 and not name.endswith("bias") and "norm" not in name.lower()
+            groups[decays, name in new_names].append(parameter)
+    optimizer = torch.optim.AdamW(
+        [
+            {
+                "params": parameters,
+                "weight_decay": settings.weight_decay * decays,
+                "lr_ratio": settings.new_layer_lr_ratio if is_new else 1.0,
+            }
+            for (decays, is_new), parameters in groups.items()
+        ],
+        betas=settings.betas,
+        eps=settings.eps,
+        fused=True,
+    )
+    # Made now and not at the first update, so that a checkpoint has the same tensors to save as to load into.
+    for parameters in groups.values():
+        for parameter in parameters:
+            optimizer.state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+    return optimizer
+
+
+def training_state(module: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """The trainable weights and AdamW's state for each, by name. Frozen weights come from the student's own files."""
+    state: dict[str, Tensor] = {}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            state[f"weight/{name}"] = parameter.detach()
+            state |= {f"{key}/{name}": value for key, value in optimizer.state[parameter].items()}
+    return state
+
+
+def learning_rate(settings: OptimizerSettings, *, step: int, progress: float, expected_steps: int) -> float:
+    """For update `step`, counted from 1, when `progress` of the run lies behind."""
+    warmup = math.ceil(expected_steps / 20) if settings.warmup_steps is None else settings.warmup_steps
+    if step <= warmup:
+        return settings.lr * step / warmup
+    if settings.schedule == "constant":
+        return settings.lr
+    start = warmup / expected_steps
+    fallen = min(1.0, max(0.0, (progress - start) / (1 - start))) if start < 1 else 0.0
+    height = 1 - fallen if settings.schedule == "linear" else (1 + math.cos(math.pi * fallen)) / 2
+    return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * height)

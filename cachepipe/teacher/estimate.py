@@ -1,0 +1,88 @@
+"""What a cache will cost, from a sample."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from cachepipe.cache.records import permutation
+from cachepipe.cache.shard import ROW_OVERHEAD, ShardBuilder, shard_overhead, state_bytes
+from cachepipe.cache.store import LocalStore
+from cachepipe.documents import Tokenized
+from cachepipe.errors import CachepipeError
+from cachepipe.logs import size_text
+from cachepipe.teacher.job import Job
+from cachepipe.teacher.scorer import unscored
+from cachepipe.teacher.worker import load_scorer
+
+_COUNTED_ROWS = 4096  # tokenising is cheap, and lengths vary far more than the bytes of a token do
+_SCORED_TOKENS = 4096
+_SCORED_LOSS_TOKENS = 384  # of one document, so that the sample holds many
+
+
+def estimate(job: Job) -> dict[str, Any]:
+    """Totals for the whole source, or for the sample alone if it is a stream of unknown length."""
+    sample = job.source.sample(_COUNTED_ROWS)
+    texts = sample.documents or job.source.sample(job.source.rows or _COUNTED_ROWS).documents
+    factor = (job.source.rows or sample.rows) / sample.rows
+    tokens = factor * sum(len(text.input_ids) for text in sample.documents)
+    loss_tokens = factor * sum(int(text.loss_mask.sum()) for text in sample.documents)
+
+    chosen: list[Tokenized] = []
+    for index in permutation(len(texts), 0):
+        text = texts[index]
+        end = int(text.loss_mask.cumsum().searchsorted(_SCORED_LOSS_TOKENS)) + 1
+        chosen.append(replace(text, input_ids=text.input_ids[:end], loss_mask=text.loss_mask[:end]))
+        if sum(len(text.input_ids) for text in chosen) >= _SCORED_TOKENS:
+            break
+    scorer = load_scorer(job, 0)
+    start = time.perf_counter()
+    documents = [doc for scored in (scorer.score(chosen) if scorer else unscored(chosen)) for doc in scored.collect()]
+    seconds = time.perf_counter() - start
+
+    identity = job.plan.identity
+    builder = ShardBuilder(identity)
+    for document in documents:
+        builder.add(document, *builder.encode(document))
+    counts = builder.counts()
+    size = sum(len(row["targets"]) for row in builder.rows) * loss_tokens / counts.loss_tokens
+    size += sum(len(row["tokens"]) for row in builder.rows) * tokens / counts.tokens
+    size += factor * sum(ROW_OVERHEAD + len(text.source) for text in sample.documents)
+    size += state_bytes(identity, factor * len(sample.documents), tokens, loss_tokens)
+    size += shard_overhead(identity) * max(job.plan.units or 1, size / job.recipe.cache.shard_size)
+
+    workers = job.placement.nodes * len(job.placement.workers)
+    on_cpu = job.placement.workers[0][0].type == "cpu"  # there, a node's workers share the cores that we just timed
+    free = job.store.free_bytes() if isinstance(job.store, LocalStore) else None
+    return {
+        "dry_run": True,
+        "complete": False,
+        "rows": job.source.rows,
+        "sampled_rows": sample.rows,
+        "documents": round(factor * len(sample.documents)),
+        "tokens": round(tokens),
+        "loss_tokens": round(loss_tokens),
+        "dropped": {reason: round(factor * count) for reason, count in sample.dropped.items()},
+        "altered": {reason: round(factor * count) for reason, count in sample.altered.items()},
+        "shard_bytes": round(size),
+        "free_bytes": free,
+        "fits": None if free is None else size * share_left(job) <= free,
+        "seconds": seconds * tokens / counts.tokens / (job.placement.nodes if on_cpu else workers),
+    }
+
+
+def share_left(job: Job) -> float:
+    if job.existing is None or not job.plan.units:
+        return 1.0
+    return 1 - len(job.existing.committed_units()) / job.plan.units
+
+
+def require_room(job: Job) -> None:
+    """The teacher is run for an estimate only when a typical size comes near the free space."""
+    if not isinstance(job.store, LocalStore) or job.source.rows is None:
+        return
+    free, left = job.store.free_bytes(), share_left(job)
+    if 3 * job.bytes_per_row * job.source.rows * left > free and (needed := estimate(job)["shard_bytes"] * left) > free:
+        raise CachepipeError(
+            f"The cache needs about {size_text(needed)} more, and {job.store.location} has only {size_text(free)} of "
+            "free space. Make room, choose another --out, or store less with --max-rows."
+        )

@@ -1,0 +1,182 @@
+"""From a recipe to a plan. All that can be refused is refused here, before the teacher's weights load."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+
+from cachepipe.cache import records
+from cachepipe.cache.assets import read_tokenizer
+from cachepipe.cache.codec import MAX_ENTRIES
+from cachepipe.cache.ledger import Ledger, ledger_of, new_plan, nothing_kept, open_ledger, require_same
+from cachepipe.cache.records import Identity, Origin, Plan, TargetsRecord, TeacherRecord
+from cachepipe.cache.shard import state_bytes
+from cachepipe.cache.store import Store, open_store
+from cachepipe.config.data import DataSettings
+from cachepipe.config.recipe import Recipe, required
+from cachepipe.config.teacher import CacheSettings
+from cachepipe.data.corpus import open_corpus
+from cachepipe.documents import Rendered
+from cachepipe.errors import InputError
+from cachepipe.models.anatomy import head_layer, position_limit, tap_widths
+from cachepipe.models.devices import DTYPE_NAMES, compute_dtype
+from cachepipe.models.loading import ModelSource, load_tokenizer
+from cachepipe.models.vocabulary import id_range, require_same_ids, vocabulary_fingerprint
+from cachepipe.teacher.placement import Placement, place
+from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource
+
+log = logging.getLogger(__name__)
+_SAMPLE_ROWS = 256
+# A unit is what a crash loses and what a reader holds, so it is small; but each is a file, so not too small.
+_UNIT_TOKENS, _UNIT_BYTES, _UNIT_ROWS = 2**18, 2**29, 4096
+_FEWEST_UNITS, _MOST_UNITS = 16, 200_000
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    store: Store
+    plan: Plan  # the cache's own if it exists, otherwise a draft
+    existing: Ledger | None
+    teacher: ModelSource | None  # None when only tokens are stored
+    tokenizer: Any
+    source: UnitSource
+    placement: Placement
+    tokens_per_row: float
+    bytes_per_row: float  # typical, without having run the teacher
+
+
+def prepare(recipe: Recipe) -> Job:
+    cache = recipe.cache
+    store = open_store(required(cache.out, "--out", "cache.out"), recipe.storage)
+    existing = ledger_of(store) if store.size(records.PLAN) is not None else None
+    if existing is None and store.size(records.MANIFEST) is not None:
+        ledger_of(store)  # raises: a manifest without its plan
+    placement = place(recipe.teacher, cache)
+    model = _model_source(recipe, existing)
+    tokenizer = model.tokenizer() if model else load_tokenizer(str(recipe.teacher.tokenizer), role="teacher")
+    teacher = None if cache.tokens_only else model
+    identity = describe(teacher, tokenizer, cache, placement.workers[0][0])
+
+    source: UnitSource
+    if cache.like:
+        like = _open_like(recipe, identity, tokenizer)
+        source = CachedUnits(like)
+        shared = {key: getattr(like.plan.identity, key) for key in ("template", "sources", "data")}
+        # Joined caches are walked together, so they keep one order of production.
+        unit_rows, order_seed = like.plan.unit_rows, like.plan.order_seed
+    else:
+        data = fit_length(recipe.data, model)
+        if identity.targets.sparse and data.max_length * (cache.top_k + 1) > MAX_ENTRIES:
+            raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
+        source = units = CorpusUnits(open_corpus(data), tokenizer, data)
+        sources = [Origin(name=each.name, fingerprint=each.fingerprint) for each in units.corpus.sources]
+        shared = {"template": units.renderer.template_fingerprint, "sources": sources, "data": data.identity()}
+        unit_rows, order_seed = cache.unit_rows, None if source.rows is None else cache.seed
+    identity = identity.model_copy(update=shared)
+    if existing:
+        require_same(existing, identity, unit_rows=unit_rows)
+
+    sample = _kept_sample(source, unit_rows or _SAMPLE_ROWS)
+    tokens = sum(len(document.input_ids) for document in sample.documents) / sample.rows
+    loss_tokens = sum(int(document.loss_mask.sum()) for document in sample.documents) / sample.rows
+    size = _typical_bytes(identity, tokens, loss_tokens)
+    unit_rows = unit_rows or _choose_unit_rows(source.rows, tokens, size)
+    names = {key: name for key in ("project", "experiment") if (name := getattr(cache, key))}
+    unit_count = None if source.rows is None else -(-source.rows // unit_rows)
+    plan = (
+        existing.plan
+        if existing
+        else new_plan(identity, unit_rows=unit_rows, units=unit_count, order_seed=order_seed, **names)
+    )
+    return Job(recipe, store, plan, existing, teacher, tokenizer, source, placement, tokens, size)
+
+
+def describe(teacher: ModelSource | None, tokenizer: Any, cache: CacheSettings, device: torch.device) -> Identity:
+    """A cache's identity, as far as it does not depend on the data."""
+    vocabulary = tokenizer.get_vocab()
+    fields: dict[str, Any] = {"teacher": None, "template": None, "sources": [], "data": {}, "seed": cache.seed}
+    fields["tokenizer"] = Origin(name=tokenizer.name_or_path, fingerprint=vocabulary_fingerprint(vocabulary))
+    if teacher is None:
+        return Identity(**fields, targets=TargetsRecord(kind="none", vocab_size=id_range(vocabulary)))
+    skeleton = teacher.skeleton()
+    head = head_layer(skeleton)
+    widths = tap_widths(skeleton, cache.hidden, role="teacher")
+    fields["hidden"] = {tap: {"width": width, "codec": f"{cache.hidden_dtype}/1"} for tap, width in widths.items()}
+    fields["targets"] = {"vocab_size": min(id_range(vocabulary), head.out_features), "temperature": cache.temperature}
+    if cache.exact:
+        fields["targets"] |= {"kind": "exact", "width": head.in_features, "codec": f"{cache.exact_dtype}/1"}
+    else:
+        fields["targets"] |= {"kind": cache.tail, "top_k": cache.top_k, "codec": records.SPARSE_CODEC}
+    dtype = DTYPE_NAMES[compute_dtype(teacher.settings.dtype, device)]
+    fields["teacher"] = TeacherRecord(
+        name=teacher.name, fingerprint=teacher.fingerprint, dtype=dtype, revision=teacher.revision
+    )
+    return Identity(**fields)
+
+
+def fit_length(data: DataSettings, model: ModelSource | None) -> DataSettings:
+    """The default length gives way to a model with fewer positions; one that the user chose does not."""
+    limit, is_hard = position_limit(model.config) if model else (None, False)
+    if model is None or limit is None or data.max_length <= limit:
+        return data
+    if "max_length" not in data.model_fields_set:
+        log.info("%s has %d positions, so that is the longest document.", model.name, limit)
+        return data.model_copy(update={"max_length": limit})
+    if is_hard:
+        raise InputError(f"--max-length is {data.max_length}, and {model.name} has only {limit} positions. Lower it.")
+    log.warning("--max-length is %d, and %s was made for %d tokens.", data.max_length, model.name, limit)
+    return data
+
+
+def _model_source(recipe: Recipe, existing: Ledger | None) -> ModelSource | None:
+    settings = recipe.teacher
+    if recipe.cache.tokens_only and settings.tokenizer and not settings.model:
+        return None
+    name = required(settings.model, "--teacher", "teacher.model")
+    pinned = existing.plan.identity.teacher if existing else None
+    if pinned and pinned.name == name and not settings.revision:  # the Hub's branch may have moved on since
+        settings = settings.model_copy(update={"revision": pinned.revision})
+    return ModelSource(name, "teacher", settings)
+
+
+def _open_like(recipe: Recipe, identity: Identity, tokenizer: Any) -> Ledger:
+    if changed := recipe.data.changed():
+        raise InputError(f"--like takes its documents from that cache, so data.{changed[0]} has no effect. Drop one.")
+    like = open_ledger(str(recipe.cache.like), recipe.storage)
+    like.finished()
+    vocab_size = min(like.plan.identity.targets.vocab_size, identity.targets.vocab_size)
+    cached = read_tokenizer(like).get_vocab()
+    require_same_ids(cached, tokenizer.get_vocab(), vocab_size=vocab_size, name=identity.tokenizer.name)
+    return like
+
+
+def _kept_sample(source: UnitSource, step: int) -> Rendered:
+    """A sample with at least one document, however far that takes: there is never an empty cache."""
+    sample = source.sample(_SAMPLE_ROWS)
+    rows, dropped = 0, Counter[str]()
+    for unit in count():
+        if sample.documents:
+            break
+        if source.rows is not None and rows >= source.rows:
+            raise nothing_kept(rows, dropped)
+        sample = source.load(unit, step)
+        rows += sample.rows
+        dropped.update(sample.dropped)
+    return sample
+
+
+def _typical_bytes(identity: Identity, tokens: float, loss_tokens: float) -> float:
+    targets = identity.targets
+    entries = {"sample": 0.8, "bucket": 2.8}.get(targets.kind, 0) * (targets.top_k or 0)
+    return 150 + 2 * tokens + entries * loss_tokens + state_bytes(identity, 1, tokens, loss_tokens)
+
+
+def _choose_unit_rows(rows: int | None, tokens: float, size: float) -> int:
+    chosen = min(_UNIT_TOKENS / tokens, _UNIT_BYTES / size, _UNIT_ROWS)
+    if rows is not None:
+        chosen = max(min(chosen, -(-rows // _FEWEST_UNITS)), rows / _MOST_UNITS)
+    return max(1, round(chosen))

@@ -1,0 +1,48 @@
+"""Stage one from start to end."""
+
+import logging
+from functools import partial
+from multiprocessing.sharedctypes import RawArray
+from pathlib import Path
+from typing import Any
+
+from cachepipe.cache.ledger import ledger_of, publish
+from cachepipe.cache.verify import verify
+from cachepipe.config.recipe import Recipe
+from cachepipe.errors import DamagedCacheError
+from cachepipe.processes import run_workers
+from cachepipe.teacher.estimate import require_room, share_left
+from cachepipe.teacher.job import Job, prepare
+from cachepipe.teacher.worker import work
+
+log = logging.getLogger(__name__)
+
+
+def build_cache(recipe: Recipe) -> dict[str, Any]:
+    """Write the units that are missing, then the manifest."""
+    job = prepare(recipe)
+    if job.existing and (problems := verify(job.store, quick=True).problems):
+        raise DamagedCacheError(problems[0])
+    if job.existing and job.existing.manifest:
+        log.info("The cache at %s is already done.", job.store.location)
+        ledger = job.existing
+    else:
+        _write_units(job)
+        ledger = ledger_of(job.store).finish()
+    manifest = ledger.finished().model_copy(update={"location": job.store.location})
+    if recipe.cache.publish:
+        log.info("Published the manifest as %s", publish(manifest, Path(recipe.cache.publish).expanduser()))
+    return {**manifest.counts.summary(), "complete": True, "location": job.store.location}
+
+
+def _write_units(job: Job) -> None:
+    left = share_left(job)
+    if left == 0 and job.existing and job.existing.find_assets():
+        return
+    if left < 1:
+        log.info("Resuming: %.0f%% of the units are left.", 100 * left)
+    job.store.check_writable()
+    require_room(job)
+    workers = len(job.placement.workers)
+    tokens = job.source.rows and round(job.tokens_per_row * job.source.rows * left / job.placement.nodes)
+    run_workers(partial(work, job, tokens, RawArray("q", workers)), workers)

@@ -1,0 +1,85 @@
+"""Where a unit's documents come from: source data, or another cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.reader import UnitReader
+from cachepipe.cache.records import Counts
+from cachepipe.config.data import DataSettings
+from cachepipe.data.corpus import Corpus
+from cachepipe.data.render import Renderer
+from cachepipe.documents import Rendered
+
+_RUN_ROWS = 8  # a sample takes short runs from all over the source
+
+
+class UnitSource(Protocol):
+    @property
+    def rows(self) -> int | None:
+        """None for a stream, until it has been read to its end."""
+
+    def load(self, unit: int, unit_rows: int) -> Rendered: ...
+
+    def sample(self, rows: int) -> Rendered:
+        """About that many rows, for estimates."""
+
+
+@dataclass
+class CorpusUnits:
+    corpus: Corpus
+    tokenizer: Any
+    settings: DataSettings
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, self.settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CorpusUnits, (self.corpus, self.tokenizer, self.settings)  # a compiled template does not pickle
+
+    @property
+    def rows(self) -> int | None:
+        return self.corpus.rows
+
+    def load(self, unit: int, unit_rows: int) -> Rendered:
+        return self.renderer.render(self.corpus.read(unit * unit_rows, (unit + 1) * unit_rows))
+
+    def sample(self, rows: int) -> Rendered:
+        if self.rows is None or self.rows <= rows:
+            return self.load(0, rows)
+        runs = rows // _RUN_ROWS
+        starts = (self.rows * run // runs for run in range(runs))
+        return self.renderer.render([row for start in starts for row in self.corpus.read(start, start + _RUN_ROWS)])
+
+
+@dataclass(frozen=True)
+class CachedUnits:
+    ledger: Ledger
+
+    @property
+    def rows(self) -> int:
+        return self.ledger.finished().counts.rows
+
+    def load(self, unit: int, unit_rows: int) -> Rendered:
+        commit = self.ledger.commit(unit)
+        assert commit and unit_rows == self.ledger.plan.unit_rows
+        documents = [shard.text(row) for shard in UnitReader(self.ledger).shards(commit) for row in range(len(shard))]
+        counts = commit.counts
+        return Rendered(documents, counts.rows, counts.dropped, counts.altered, counts.source_rows)
+
+    def sample(self, rows: int) -> Rendered:
+        units, unit_rows = len(self.ledger.finished().unit_documents), self.ledger.plan.unit_rows
+        parts = [
+            self.load(unit, unit_rows) for unit in self.ledger.plan.production_order(units)[: -(-rows // unit_rows)]
+        ]
+        total = Counts.total(map(account, parts))
+        documents = [document for part in parts for document in part.documents]
+        return Rendered(documents, total.rows, total.dropped, total.altered, total.source_rows)
+
+
+def account(rendered: Rendered) -> Counts:
+    return Counts(
+        rows=rendered.rows, dropped=rendered.dropped, altered=rendered.altered, source_rows=rendered.source_rows
+    )

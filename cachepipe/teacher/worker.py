@@ -1,0 +1,103 @@
+"""One worker: its share of the units, then whatever is still missing. There is no barrier, lock or lease."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from typing import Any
+
+from cachepipe.cache import records
+from cachepipe.cache.assets import write_assets
+from cachepipe.cache.ledger import Ledger, adopt_plan
+from cachepipe.cache.records import End, permutation, seal
+from cachepipe.cache.writer import Writer
+from cachepipe.logs import progress
+from cachepipe.models.vocabulary import save_tokenizer
+from cachepipe.signals import StoppedError, deferring_signals, stop_requested
+from cachepipe.teacher.job import Job
+from cachepipe.teacher.scorer import Scorer, unscored
+from cachepipe.teacher.units import account
+
+_RECHECK_SECONDS = 2  # how often a worker looks whether another has finished the unit in its hands
+
+
+def work(job: Job, tokens_left: int | None, tokens_done: Any, index: int) -> None:
+    """`tokens_done` is an array that the node's workers share, with a count for each."""
+    scorer = load_scorer(job, index)
+    # The plan is written only now, so that a teacher that fails to load leaves --out free for other settings.
+    ledger = adopt_plan(job.store, job.plan, unit_rows=job.recipe.cache.unit_rows)
+    if ledger.find_assets() is None:
+        store_assets(ledger, job.tokenizer, scorer)
+    rank = job.placement.node * len(job.placement.workers) + index
+    with (
+        deferring_signals(),
+        Writer(ledger, rank=rank, shard_size=job.recipe.cache.shard_size) as writer,
+        progress("cache", total=tokens_left, show=index == 0) as bar,
+    ):
+        for unit in _missing_units(job, ledger, writer, index, rank):
+            rendered = job.source.load(unit, ledger.plan.unit_rows)
+            if not rendered.rows:  # past the end of a stream
+                continue
+            checked = time.monotonic()
+            for scored in scorer.score(rendered.documents) if scorer else unscored(rendered.documents):
+                if stop_requested():
+                    raise StoppedError
+                writer.add(unit, scored.collect, scored.size)
+                tokens_done[index] += scored.tokens
+                bar.total = bar.total and max(bar.total, sum(tokens_done))
+                bar.update(sum(tokens_done) - bar.n)
+                if time.monotonic() - checked > _RECHECK_SECONDS:
+                    checked = time.monotonic()
+                    if _committed(ledger, unit):
+                        writer.abandon()
+                        break
+            else:
+                writer.commit(unit, account(rendered))
+        bar.total = bar.n
+
+
+def load_scorer(job: Job, index: int) -> Scorer | None:
+    if job.teacher is None:
+        return None
+    return Scorer.load(job.teacher, job.plan.identity, job.placement.workers[index], job.recipe.teacher)
+
+
+def store_assets(ledger: Ledger, tokenizer: Any, scorer: Scorer | None) -> None:
+    identity = ledger.plan.identity
+    head = scorer.head if scorer and identity.states() else None
+    embeddings = scorer.embeddings() if scorer and identity.hidden else None
+    write_assets(ledger, partial(save_tokenizer, tokenizer), head, embeddings)
+
+
+def _missing_units(job: Job, ledger: Ledger, writer: Writer, index: int, rank: int) -> Iterator[int]:
+    plan, placement = ledger.plan, job.placement
+    first, stride = placement.node + placement.nodes * index, placement.nodes * len(placement.workers)
+
+    def still_missing(units: Iterator[int] | list[int]) -> Iterator[int]:
+        done = set(ledger.committed_units())
+        for unit in units:
+            if stop_requested():
+                raise StoppedError
+            if unit not in done and not _committed(ledger, unit):
+                yield unit
+
+    def stream_share() -> Iterator[int]:
+        for unit in count(first, stride):
+            if job.source.rows is not None:
+                ledger.store.create(records.END, seal(End(plan=plan.id, units=-(-job.source.rows // plan.unit_rows))))
+            if (units := ledger.units()) is not None and unit >= units:
+                return
+            yield unit
+
+    yield from still_missing(stream_share() if plan.units is None else plan.production_order(plan.units)[first::stride])
+    writer.drain()
+    units = ledger.units()
+    assert units is not None
+    # A stream can only be read forwards. Otherwise workers that help out should rarely pick the same unit.
+    yield from still_missing(
+        list(range(units)) if plan.order_seed is None else permutation(units, rank, plan.order_seed)
+    )
+
+
+def _committed(ledger: Ledger, unit: int) -> bool:
+    return ledger.store.size(records.commit_name(unit)) is not None

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+import zstandard
+
+from cachepipe import Targets
+from cachepipe.cache import codec, states
+from cachepipe.cache.records import StatesRecord, TargetsRecord, permutation
+
+
+def record(kind, vocab_size, top_k):
+    return TargetsRecord(kind=kind, vocab_size=vocab_size, top_k=top_k, codec="sparse/1")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_arrays_and_tokens_survive(seed):
+    rng = np.random.default_rng(seed)
+    arrays = [rng.integers(2 ** int(rng.integers(33)), size=rng.integers(300)) for _ in range(5)]
+    assert all(map(np.array_equal, codec.unpack(codec.pack(arrays), 5, longest=300), arrays))
+    ids = rng.integers(2**31, size=rng.integers(1, 200))
+    mask = (rng.random(len(ids)) < rng.random()) & (np.arange(len(ids)) > 0)
+    assert all(map(np.array_equal, codec.decode_tokens(codec.encode_tokens(ids, mask), len(ids)), (ids, mask)))
+
+
+@pytest.mark.parametrize("tail", ["sample", "bucket"])
+@pytest.mark.parametrize("seed", range(12))
+def test_targets_survive_within_their_rounding(seed, tail):
+    torch.manual_seed(seed)
+    vocab, top_k = [2, 3, 255, 257, 4000, 70_000][seed % 6], [1, 5, 64, 300][seed % 4]
+    logits = torch.randn(12, vocab) * torch.logspace(-2, 1.2, 12)[:, None]
+    logits[0, 1:] = -torch.inf
+    targets = Targets.from_logits(logits, top_k, tail)
+    read = codec.decode_targets(codec.encode_targets(targets), 12, record(tail, vocab, top_k))
+    torch.testing.assert_close(read.dense(), targets.dense(), rtol=1 / 31, atol=1e-30)
+    torch.testing.assert_close(read.log_tail_mass, targets.log_tail_mass, rtol=0, atol=1 / 31)
+    torch.testing.assert_close(read.tail_entropy, targets.tail_entropy, rtol=0, atol=1 / 1000)
+    assert torch.equal(read.ids[:, 0], targets.ids[:, 0]) and torch.equal(read.head_sizes, targets.head_sizes)
+    total = read.dense().sum(1) + (read.log_tail_mass.exp() if tail == "bucket" else 0)
+    torch.testing.assert_close(total, torch.ones(12))
+
+
+def test_sizes_and_ids_from_a_stranger_are_refused():
+    with pytest.raises(ValueError, match="too large a size"):
+        codec.decode_tokens(zstandard.compress(bytes(10**7)), 10)
+    with pytest.raises(ValueError, match="too large an array"):
+        codec.decode_tokens(zstandard.compress(b"\xff\xff\xff\xff\x00" * 2), 10)
+    data = codec.encode_targets(Targets.from_logits(torch.arange(9.0)[None], 4))
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        codec.decode_targets(data, 1, record("sample", 8, 4))
+    with pytest.raises(ValueError, match="do not match"):
+        codec.decode_targets(data, 2, record("sample", 9, 4))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_int8_keeps_ordinary_channels_beside_huge_ones(seed):
+    torch.manual_seed(seed)
+    values = torch.randn(100, 64)
+    values[:, 3], values[:, 7], values[:, 9] = 500 + 80 * values[:, 3], -300 + values[:, 7], 2.0
+    encoded = states.encode_states([values[:30], values[30:]], StatesRecord(width=64, codec="int8/1"))
+    errors = (states.decode_states(states.select_rows(encoded, slice(20, 90))) - values[20:90]).abs()
+    assert (errors <= 0.02 * values.std(0)).all()
+
+
+def test_a_permutation_is_complete_and_depends_on_every_seed():
+    assert all(sorted(permutation(count, count)) == list(range(count)) for count in range(40))
+    assert len({tuple(permutation(20, *seeds)) for seeds in [(0,), (1,), (0, 0), (0, 1), (1, 0), (10,)]}) == 6

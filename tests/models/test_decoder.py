@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+from cachepipe import InputError
+from cachepipe.models.decoder import Decoder
+from tests import tiny
+
+CPU = torch.device("cpu")
+
+
+def probed(model):
+    decoder = Decoder(model, CPU)
+    decoder.probe()
+    return decoder
+
+
+def sharing_a_prefix():
+    generator = torch.Generator().manual_seed(0)
+    prefix = torch.randint(3, tiny.VOCAB, (4,), generator=generator)
+    return [torch.cat([prefix, torch.randint(3, tiny.VOCAB, (extra,), generator=generator)]) for extra in (16, 1, 7)]
+
+
+@pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, "wrapper"])
+@torch.no_grad()
+def test_packed_states_and_our_head_give_the_models_own_results(kind):
+    reference, decoder = tiny.model(kind), probed(tiny.model(kind))
+    assert decoder.layout == ("padded" if kind == "lfm2" else "per_document")
+    documents = sharing_a_prefix()
+    for batch in (documents[:1], documents, documents * 2):
+        alone = [reference(input_ids=ids[None], output_hidden_states=True) for ids in batch]
+        states = decoder.run(batch, ["embed", "0"])
+        expected = torch.cat([output.logits[0] for output in alone])
+        torch.testing.assert_close(decoder.head().logits(states["final"]), expected, rtol=1e-4, atol=1e-4)
+        for index, tap in enumerate(["embed", "0"]):
+            expected = torch.cat([output.hidden_states[index][0] for output in alone])
+            torch.testing.assert_close(states[tap], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_faint_leak_is_found_in_bf16():
+    assert probed(tiny.model("lfm2", initializer_range=0.002).bfloat16()).layout == "padded"
+    assert probed(tiny.model("llama").bfloat16()).layout == "per_document"
+
+
+def test_logits_that_cannot_be_rebuilt_are_refused():
+    def sharpen(_, __, output):
+        output.logits = output.logits + output.logits.roll(7, -1)
+
+    model = tiny.model()
+    model.register_forward_hook(sharpen)
+    with pytest.raises(InputError, match="cannot reproduce"):
+        probed(model)
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    with pytest.raises(InputError, match="looks ahead"):
+        probed(tiny.model("bert", intermediate_size=16))
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_batches_hold_each_document_once_within_the_budget(kind):
+    decoder = probed(tiny.model(kind))
+    for seed in range(20):
+        lengths = torch.randint(1, 60, (30,), generator=torch.Generator().manual_seed(seed)).tolist()
+        groups = decoder.batches(lengths, 50)
+        assert sorted(index for group in groups for index in group) == list(range(30))
+        for sizes in ([lengths[index] for index in group] for group in groups):
+            assert len(sizes) == 1 or (max(sizes) * len(sizes) if kind == "lfm2" else sum(sizes)) <= 50
+
+
+def test_a_document_that_switches_rotary_frequencies_runs_alone():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    decoder = probed(tiny.model(max_position_embeddings=16, rope_parameters=rope))
+    assert decoder.batches([5, 6, 20, 7, 8], 100) == [[0, 1], [2], [3, 4]]

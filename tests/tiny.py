@@ -1,0 +1,117 @@
+"""Tiny random models, a tokenizer and data for them, and a dense reference that uses none of cachepipe."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCAB = 256 + len(SPECIAL)
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+WORDS = ["the", "cache", "holds", "a", "teacher", "and", "its", "student", "reads", "every", "token", "once"]
+
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.3,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+GATED = {"intermediate_size": 64, "num_key_value_heads": 2}
+ARCHITECTURES = {
+    "llama": GATED | {"tie_word_embeddings": False},
+    "gpt2": {},
+    "gemma2": GATED
+    | {"head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 4.0, "attn_logit_softcapping": 2.0},
+    "qwen3_moe": GATED | {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "lfm2": GATED | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
+    "mistral": GATED | {"sliding_window": 6},
+    "cohere": GATED | {"logit_scale": 0.3},
+    "granite": GATED | {"logits_scaling": 3.0},
+    "phi": GATED,
+}
+CORE = ["llama", "gpt2", "gemma2", "qwen3_moe", "lfm2"]
+
+
+def tokenizer(swap=None):
+    tokens = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    if swap:
+        first, second = map(tokens.index, swap)
+        tokens[first], tokens[second] = tokens[second], tokens[first]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=TEMPLATE)
+
+
+def model(kind="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    if kind == "wrapper":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        config = AutoConfig.for_model(
+            "llava",
+            text_config={"model_type": "llama", **COMMON, **GATED, **changes},
+            vision_config={"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, **vision},
+            image_token_index=0,
+        )
+        built = AutoModelForImageTextToText.from_config(config)
+        torch.nn.init.normal_(built.lm_head.weight, std=0.3)
+    else:
+        built = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(kind, **COMMON | ARCHITECTURES.get(kind, {}) | changes)
+        )
+    with torch.no_grad():  # norms and biases start as ones and zeros, which would hide their being left out
+        for parameter in built.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return built.eval()
+
+
+def load(folder):
+    wrapper = json.loads((folder / "config.json").read_text())["model_type"] == "llava"
+    return (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM).from_pretrained(folder)
+
+
+def sentence(rng, shortest=2, longest=12):
+    return " ".join(rng.choices(WORDS, k=rng.randint(shortest, longest))) + f" {rng.randrange(1000)}"
+
+
+def rows(count=24, seed=0):
+    """Texts and chats in turn."""
+    rng = random.Random(seed)
+    turns = [[("user", sentence(rng, 1, 3)), ("assistant", sentence(rng))] for _ in range(count)]
+    return [
+        {"messages": [{"role": role, "content": text} for role, text in turn]} if index % 2 else {"text": turn[1][1]}
+        for index, turn in enumerate(turns)
+    ]
+
+
+def write_rows(path, items):
+    path.write_text("".join(json.dumps(item) + "\n" for item in items))
+    return path
+
+
+def logprobs(live, document, temperature=1.0, vocab=None):
+    """[loss tokens, V] in fp64, from the model's own logits for this document alone."""
+    logits = live(input_ids=document.input_ids[None]).logits[0, :-1, :vocab][document.loss_mask[1:]]
+    return (logits.double() / temperature).log_softmax(1)
+
+
+def divergence(teacher_logprobs, student_logprobs, kind="forward_kl", beta=0.5):
+    """Summed over rows, straight from the definitions."""
+    teacher, student = teacher_logprobs.exp(), student_logprobs.exp()
+    if kind == "forward_kl":
+        return (teacher * (teacher / student).log()).sum()
+    if kind == "reverse_kl":
+        return (student * (student / teacher).log()).sum()
+    mixture = beta * teacher + (1 - beta) * student
+    return beta * (teacher * (teacher / mixture).log()).sum() + (1 - beta) * (student * (student / mixture).log()).sum()
