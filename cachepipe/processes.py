@@ -28,7 +28,7 @@ def run_workers(work: Callable[[int], Result], count: int) -> Result:
     # A terminal sends Ctrl-C to the whole group. The workers inherit this and leave it to us to pass on.
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        processes = torch.multiprocessing.spawn(child, nprocs=count, join=False).processes  # type: ignore[attr-defined]
+        processes = torch.multiprocessing.spawn(child, nprocs=count, join=False).processes  # type: ignore[attr-defined, no-untyped-call]
     finally:
         signal.signal(signal.SIGINT, previous)
     for writer in writers:

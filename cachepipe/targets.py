@@ -164,7 +164,8 @@ class SparseTargets(Targets):
         """[N]: unbiased for the teacher's entropy with a sampled tail; with a bucket, that of the K + 1 outcomes."""
         head = torch.special.entr(self.log_weights.exp() * self.in_head()).sum(1)
         tail_mass = self.log_tail_mass.exp()
-        return head + torch.special.entr(tail_mass) + tail_mass * self.tail_entropy
+        entropy: Tensor = head + torch.special.entr(tail_mass) + tail_mass * self.tail_entropy
+        return entropy
 
     def _tensors(self) -> tuple[Tensor, ...]:
         return self.ids, self.log_weights, self.head_sizes, self.log_tail_mass, self.tail_entropy

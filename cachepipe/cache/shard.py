@@ -108,7 +108,7 @@ class ShardBuilder:
             self.head_mass -= float(np.expm1(document.targets.log_tail_mass.numpy().clip(max=0), dtype=float).sum())
 
     def write(self, stem: Path) -> tuple[Path, Path | None]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         checksums = np.zeros((len(self.rows), len(self.states)), "<u8")
         for column, (name, documents) in enumerate(self.states.items()):
             encoded = states.encode_states(documents, self.stored[name])

@@ -95,7 +95,7 @@ def verify(
             return commit
         return None
 
-    commits = (commit for commit in in_threads(check_sizes, units, store) if commit)
+    commits: Iterator[Commit] = filter(None, in_threads(check_sizes, units, store))
     if not quick:
         commits = _check_contents(ledger, commits, findings, visit)
     findings.counts = Counts.total(commit.counts for commit in commits)

@@ -1,6 +1,7 @@
 """The `cachepipe` command."""
 
 import signal
+import sys
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -62,7 +63,7 @@ def demo(out: str, as_json: bool) -> None:
     """
     from cachepipe.demo import run_demo
 
-    with redirect_stdout(click.get_text_stream("stderr")):
+    with redirect_stdout(sys.stderr):
         result = run_demo(out)
     before, after = (result[key]["forward_kl"] for key in ("eval_before", "eval_after"))
     text = f"{caches.describe_cache(result['cache'])}\n\nThe student is in {printable(result['model'])}\n"

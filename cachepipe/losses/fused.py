@@ -59,7 +59,7 @@ def fused_loss(hidden: Tensor, head: Head, terms: Sequence[Term]) -> tuple[Tenso
     if not torch.is_grad_enabled():
         sums = _Pass(hidden, head, terms).run()
         return _weighted(sums, terms), sums
-    total, sums = _FusedLoss.apply(hidden, head.weight, head.bias, head, terms)
+    total, sums = _FusedLoss.apply(hidden, head.weight, head.bias, head, terms)  # type: ignore[no-untyped-call]
     return total, sums
 
 

@@ -41,7 +41,7 @@ class _Layout:
     def mask(self, length: int, device: torch.device) -> Tensor | None:
         """The mask that the model would get for this document alone: None where sdpa's causal flag does the job."""
         if (length, device) not in self._masks:
-            alone = {"q_length": length, "kv_length": length, "attention_mask": None, "device": device}
+            alone: dict[str, Any] = {"q_length": length, "kv_length": length, "attention_mask": None, "device": device}
             self._masks[length, device] = (eager_mask if self.eager else sdpa_mask)(**self._request | alone)
         return self._masks[length, device]
 
@@ -52,7 +52,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, width] -> [1, tokens, heads, width]"""
     layout = attention_mask
-    attend = sys.modules[type(module).__module__].eager_attention_forward if layout.eager else sdpa_attention_forward
+    attend: Any = sdpa_attention_forward
+    if layout.eager:
+        attend = sys.modules[type(module).__module__].eager_attention_forward
     pieces = zip(layout.lengths, *(tensor.split(layout.lengths, 2) for tensor in (query, key, value)), strict=True)
     outputs = [attend(module, *tensors, layout.mask(length, query.device), **options)[0] for length, *tensors in pieces]
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)), None

@@ -48,7 +48,8 @@ def unquantized_share(model: Model, settings: StudentSettings) -> float:
 def _scheme(settings: StudentSettings) -> Any:
     torchao = import_extra("torchao.quantization", extra="qat")
     if settings.quantize == "int4":
-        return torchao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=torchao.PerGroup(settings.group_size))
+        int4 = torch.int4  # type: ignore[attr-defined]
+        return torchao.IntxWeightOnlyConfig(weight_dtype=int4, granularity=torchao.PerGroup(settings.group_size))
     return torchao.IntxWeightOnlyConfig(weight_dtype=torch.int8, granularity=torchao.PerAxis(0))
 
 

@@ -93,7 +93,7 @@ def _load_teacher(recipe: Recipe, ledger: Ledger) -> tuple[Decoder, Head]:
 def _rescore(decoder: Decoder, head: Head, temperature: float, batch: MicroBatch) -> MicroBatch:
     """The batch with the live teacher's whole distribution in place of the cache's targets."""
     lengths = [len(ids) for ids in batch.input_ids]
-    states = {}
+    states: dict[int, torch.Tensor] = {}
     for group in decoder.batches(lengths, sum(lengths)):
         final = decoder.run([batch.input_ids[index] for index in group])["final"]
         states |= dict(zip(group, final.split([lengths[index] for index in group]), strict=True))

@@ -8,9 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
 from pydantic import Field
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from cachepipe.cache.records import Record, file_checksum, seal, unseal
 from cachepipe.cache.store import sync
@@ -44,7 +46,7 @@ class Checkpoints:
     def save(self, state: dict[str, Tensor], progress: Progress) -> None:
         draft, final = self._folder / "writing", self._folder / f"step-{progress.step:08d}"
         self._ranks.on_leader(lambda: shutil.rmtree(draft, ignore_errors=True))
-        self._transfer(dcp.save, state, draft)
+        self._transfer(save, state, draft)
         files = self._checksums(draft, self._ranks.on_leader(lambda: sorted(path.name for path in draft.iterdir())))
 
         def commit() -> None:
@@ -71,7 +73,7 @@ class Checkpoints:
                 continue
             if marker.identity.get("caches") != self._identity["caches"]:
                 raise CachepipeError(f"{path} was trained on other caches. Move it away, or choose another --out.")
-            self._transfer(dcp.load, state, path)
+            self._transfer(load, state, path)
             return marker.progress
         return Progress()
 
@@ -81,7 +83,7 @@ class Checkpoints:
                 direction(
                     state, checkpoint_id=path, process_group=self._ranks.host_group, no_dist=self._ranks.count == 1
                 )
-        except dcp.CheckpointException as error:
+        except CheckpointException as error:
             cause = first_line(next(iter(error.failures.values()))[0])
             raise CachepipeError(f"Cannot {direction.__name__} the checkpoint {path}: {cause}") from None
 

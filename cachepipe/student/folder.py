@@ -84,8 +84,10 @@ class RunFolder:
 
     def models(self) -> dict[str, str | None]:
         final, best = self.path / "final", self.path / "best"
-        adapter = next((path for path in (final, final / "adapter") if (path / "adapter_config.json").exists()), None)
-        return {"model": str(final), "best": str(best) if best.exists() else None, "adapter": adapter and str(adapter)}
+        adapter = next(
+            (str(path) for path in (final, final / "adapter") if (path / "adapter_config.json").exists()), None
+        )
+        return {"model": str(final), "best": str(best) if best.exists() else None, "adapter": adapter}
 
     def write(self, result: dict[str, Any] | None) -> None:
         record = {"format": 1, "identity": self.identity, "length": self.length, "result": result}

@@ -56,7 +56,7 @@ class Loop:
                 self._advance(step=number, tokens=self.done.tokens + step.tokens, position=position)
 
                 speed = step.tokens / (time.perf_counter() - started)
-                bar.total = max(bar.total, number)
+                bar.total = max(expected, number)
                 bar.set_postfix_str(f"loss {metrics.get('loss', 0):.4f}, {speed:,.0f} tok/s", refresh=False)
                 bar.update()
                 if _due(number, recipe.log.every):

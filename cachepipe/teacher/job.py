@@ -62,6 +62,7 @@ def prepare(recipe: Recipe) -> Job:
     identity = describe(teacher, tokenizer, cache, placement.workers[0][0])
 
     source: UnitSource
+    unit_rows: int | None
     if cache.like:
         like = _open_like(recipe, identity, tokenizer)
         source = CachedUnits(like)

@@ -1,0 +1,1 @@
+"""Each benchmark is a module to run with `python -m`. docs/benchmarks.md has their figures."""
