@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import harness
 from cachepipe import Targets, sparse_kl
-from cachepipe.losses.fused import chunk_rows
+from cachepipe.losses.fused import chunk_rows, logits_buffer
 
 
 def problem(tokens, width, vocab, device):
@@ -31,7 +31,7 @@ def full_logits(hidden, weight, targets):
 def bare_products(hidden, weight, rows):
     """Into buffers that exist already, `rows` tokens at a time."""
     hidden, weight = hidden.detach(), weight.detach()
-    logits, hidden_gradient = hidden.new_zeros(rows, len(weight)), torch.zeros_like(hidden)
+    logits, hidden_gradient = logits_buffer(rows, len(weight), hidden), torch.zeros_like(hidden)
     weight_gradient = torch.zeros_like(weight)
 
     def run():

@@ -16,7 +16,7 @@ from cachepipe.cache.shard import Document
 from cachepipe.config.teacher import TeacherSettings
 from cachepipe.documents import Tokenized
 from cachepipe.errors import CachepipeError, InputError
-from cachepipe.losses.fused import chunk_rows
+from cachepipe.losses.fused import chunk_rows, logits_buffer
 from cachepipe.models.decoder import Decoder
 from cachepipe.models.devices import compute_dtype, device_map, is_out_of_memory
 from cachepipe.models.loading import ModelSource
@@ -168,7 +168,7 @@ class Scorer:
         states, draws = states.to(weight), move(torch.from_numpy(offsets), weight.device)
         size, step = chunk_rows(len(weight), weight.dtype, weight.device), block_rows(len(weight), weight.device)
         if self._buffer is None:
-            self._buffer = weight.new_empty(size, len(weight))
+            self._buffer = logits_buffer(size, len(weight), weight)
         parts = []
         chunks = max(1, -(-len(states) // size))
         for chunk, chunk_draws in zip(states.tensor_split(chunks), draws.tensor_split(chunks), strict=True):
