@@ -50,8 +50,8 @@ def run_demo(out: str) -> dict[str, Any]:
     result = train(recipe)
     assert result is not None
     log.info("4/4  Evaluating the saved student.")
-    saved = load_recipe(flags={"student.model": result["model"], "eval.manifest": cache})
-    figures = evaluate_student(saved, split="eval", live_teacher=False, max_tokens=None)
+    saved = load_recipe(flags={"student.model": result["model"]})
+    figures = evaluate_student(saved, [cache], split="eval", live_teacher=False, max_tokens=None)
     return {**result, "eval_after": figures, "cache": findings.summary()}
 
 

@@ -143,7 +143,7 @@ class SparseTargets(Targets):
         return len(self.ids)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return self._with([tensor[rows] for tensor in self._tensors()])
+        return self._with([tensor[_as_rows(rows)] for tensor in self._tensors()])
 
     def to(self, device: torch.device | str) -> Self:
         return self._with([move(tensor, torch.device(device)) for tensor in self._tensors()])
@@ -190,7 +190,7 @@ class ExactTargets(Targets):
         return len(self.states)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return replace(self, states=self.states[rows])
+        return replace(self, states=self.states[_as_rows(rows)])
 
     def to(self, device: torch.device | str) -> Self:
         return replace(self, states=move(self.states, torch.device(device)))
@@ -198,6 +198,11 @@ class ExactTargets(Targets):
     def dense(self) -> Tensor:
         logits = self.head.to(self.states.device, torch.float32).logits(self.states)
         return logits.div_(self.temperature).softmax(1)
+
+
+def _as_rows(rows: slice | Tensor | int) -> slice | Tensor:
+    """A single number selects one row, and keeps it a row."""
+    return rows if isinstance(rows, slice) else torch.atleast_1d(torch.as_tensor(rows))
 
 
 def cat_sparse(parts: Sequence[SparseTargets]) -> SparseTargets:

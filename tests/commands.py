@@ -1,6 +1,7 @@
 """Running the command line, in this process or in another, and reading what it left."""
 
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -29,8 +30,18 @@ def arguments(command, *positional, set=None, **flags):
         flag = "--" + name.replace("_", "-")
         for item in value if isinstance(value, list) else [value]:
             words += [flag] if item is True else [] if item in (None,) or item is False else [flag, str(item)]
-    for key, value in (set or {}).items():
-        words += ["--set", f"{key}={json.dumps(value, default=str)}"]
+    return words + assignments(set or {})
+
+
+def assignments(settings, prefix=""):
+    words = []
+    for key, value in settings.items():
+        nested = isinstance(value, dict)
+        words += (
+            assignments(value, f"{prefix}{key}.")
+            if nested
+            else ["--set", f"{prefix}{key}={json.dumps(value, default=str)}"]
+        )
     return words
 
 
@@ -45,6 +56,21 @@ def start(command, *positional, launcher=(), env=None, **flags):
     words = [sys.executable, *launcher, "-m", "cachepipe", *arguments(command, *positional, **flags)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(words, text=True, env=env, start_new_session=True, **pipes)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(count):
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={count}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
 
 
 def finish(process, code=0):

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import islice
-from pathlib import Path
 from typing import TypeVar
 
 from cachepipe.cache import records
 from cachepipe.cache.records import Assets, Commit, Counts, End, Identity, Manifest, Plan, damaged, seal, unseal
 from cachepipe.cache.retries import StoreError
-from cachepipe.cache.store import LocalStore, Store, open_store
+from cachepipe.cache.store import HTTP, LocalStore, Store, open_store
 from cachepipe.config.recipe import differences
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import CachepipeError, InputError
@@ -102,7 +101,7 @@ class Ledger:
         """The units that have a commit by now."""
         if self.manifest:
             return list(range(len(self.manifest.unit_documents)))
-        if getattr(self.store, "protocol", None) not in ("http", "https"):
+        if self.store.protocol not in HTTP:
             matches = (re.fullmatch(r"commits/(\d{8})\.json", name) for name in self.store.listing("commits"))
             return sorted(int(match[1]) for match in matches if match)
         found: list[int] = []
@@ -207,6 +206,24 @@ def ledger_of(store: Store, manifest: Manifest | None = None, *, patience: float
     return Ledger(store, plan, manifest, patience)
 
 
+def existing_cache(store: Store) -> Ledger | None:
+    """For a writer. It does not move in beside files that bear a cache's names and have no plan."""
+    if isinstance(store, LocalStore) and store.root.is_file():
+        raise InputError(f"--out {store.location} is a file. Give a folder.")
+    if store.size(records.PLAN) is None:
+        store.require_writable_protocol()
+        names = [records.MANIFEST] * (store.size(records.MANIFEST) is not None)
+        names += [name for folder in ("assets", "shards", "commits") for name in store.listing(folder)]
+        if store.size(records.PLAN) is None:  # another node may have started meanwhile
+            if names:
+                raise InputError(
+                    f"{store.location} already holds {names[0]}, but no {records.PLAN}. Choose another --out or, if it "
+                    "is a damaged cache, run `cachepipe repair` on it."
+                )
+            return None
+    return ledger_of(store)
+
+
 def new_plan(identity: Identity, *, unit_rows: int, units: int | None, order_seed: int | None, **names: str) -> Plan:
     if units is not None and units > records.MAX_UNITS:
         raise InputError(f"That makes {units} units, and a cache holds {records.MAX_UNITS}. Raise --unit-rows.")
@@ -240,15 +257,6 @@ def require_same(ledger: Ledger, identity: Identity, *, unit_rows: int | None) -
             f"{ledger.store.location} holds a cache that was started differently:\n  " + "\n  ".join(changes) + "\n"
             "Go back to what it was started with to resume it, or choose another --out."
         )
-
-
-def publish(manifest: Manifest, path: Path) -> Path:
-    if path.suffix != ".json":
-        path /= f"{manifest.location.rpartition('/')[2]}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(seal(manifest))
-    return draft.replace(path)
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], store: Store) -> Iterator[Result]:

@@ -131,6 +131,7 @@ class Counts(Record):
     eval_documents: Count = 0
     eval_tokens: Count = 0
     eval_loss_tokens: Count = 0
+    longest_document: Count = 0
     shard_bytes: Count = 0
     head_mass_millionths: Count = 0  # summed over the loss tokens
     dropped: dict[str, Count] = {}
@@ -142,7 +143,10 @@ class Counts(Record):
         sums: dict[str, Any] = {name: Counter() if isinstance(value, dict) else 0 for name, value in cls()}
         for part in parts:
             for name, value in part:
-                sums[name] += Counter(value) if isinstance(value, dict) else value
+                if name == "longest_document":
+                    sums[name] = max(sums[name], value)
+                else:
+                    sums[name] += Counter(value) if isinstance(value, dict) else value
         return cls.model_validate(sums)
 
     def summary(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Retiring what is damaged, so that the next run of stage one rebuilds only that."""
 
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,11 @@ from cachepipe.cache.records import Manifest, Plan, seal
 from cachepipe.cache.store import Store
 from cachepipe.cache.verify import verify
 from cachepipe.errors import DamagedCacheError
+
+# Whatever else somebody keeps in a cache's folder is not ours to delete.
+_OURS = re.compile(
+    r"shards/[0-9]{8}-\w+\.(arrow|safetensors)|assets/[0-9a-f]{12}/.+|_tmp/(rank_[0-9]+/|(assets|record|probe)-).+"
+)
 
 
 @dataclass(frozen=True)
@@ -30,12 +36,13 @@ def repair(store: Store, *, min_age_seconds: float, dry_run: bool = False) -> Re
             f"{store.place(records.PLAN)} is damaged, and there is no manifest to restore it from. Put back a copy of "
             f"either as {store.place(records.MANIFEST)} or {records.PLAN}, and repair again."
         )
+    store.require_writable_protocol()
     growing = Ledger(store, findings.ledger.plan)
     # The manifest goes first: it must never promise a unit that is gone.
     retired = list(dict.fromkeys([records.MANIFEST, *findings.retire])) if findings.retire else []
     # Listing before reading the commits means that a unit committed in between keeps its files.
     written = store.listing("shards") | store.listing("assets") | store.listing("_tmp")
-    written.pop(records.ASSETS, None)
+    written = {name: when for name, when in written.items() if _OURS.fullmatch(name)}
     kept: set[str] = set()
     condemned: set[str] = set()
 

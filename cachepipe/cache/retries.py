@@ -69,7 +69,8 @@ def _status(error: BaseException) -> int | None:
     for link in _chain(error):
         response = getattr(link, "response", None)
         boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-        for status in (boto, getattr(response, "status_code", 0), getattr(link, "status", 0), getattr(link, "code", 0)):
+        own = getattr(link, "status", None) or getattr(link, "code", None)
+        for status in (boto, getattr(response, "status_code", None), own):
             if isinstance(status, int) and 400 <= status < 600:
                 return status
     return None

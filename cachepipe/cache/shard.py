@@ -101,6 +101,7 @@ class ShardBuilder:
         self.rows.append(row)
         self.size += size
         for tap, values in document.hidden.items():
+            assert values.shape == (row["length"], self.identity.hidden[tap].width)
             self.states[f"hidden.{tap}"].append(values)
         if isinstance(document.targets, ExactTargets):
             self.states["targets"].append(document.targets.states)
@@ -136,6 +137,7 @@ class ShardBuilder:
             eval_documents=len(held_out),
             eval_tokens=sum(row["length"] for row in held_out),
             eval_loss_tokens=sum(row["loss_tokens"] for row in held_out),
+            longest_document=max(row["length"] for row in self.rows),
             head_mass_millionths=round(self.head_mass * 1e6),
         )
 

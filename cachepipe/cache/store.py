@@ -20,7 +20,7 @@ from cachepipe.errors import InputError, first_line, missing_extra
 
 Result = TypeVar("Result")
 TOKEN_VARIABLE = "CACHEPIPE_TOKEN"
-_HTTP = ("http", "https")
+HTTP = ("http", "https")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _FIRST_CONTACT_SECONDS = 10  # a store that has never answered is more likely mistyped than down
 
@@ -31,6 +31,13 @@ def open_store(url: str, settings: StorageSettings, *, named_by_user: bool = Tru
     return RemoteStore(url, settings, named_by_user=named_by_user)
 
 
+def bearer_token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InputError(f"{TOKEN_VARIABLE} must be one line of printable ASCII.")
+    return token or None
+
+
 def attempt_name() -> str:
     return uuid.uuid4().hex[:12]
 
@@ -38,6 +45,7 @@ def attempt_name() -> str:
 class Store(ABC):
     location: str  # safe to print and to store: it holds no credentials
     settings: StorageSettings
+    protocol = "file"
 
     def place(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -71,6 +79,10 @@ class Store(ABC):
     @abstractmethod
     def scratch(self) -> Path:
         """A local folder for unfinished files."""
+
+    def require_writable_protocol(self) -> None:
+        if self.protocol in (*HTTP, "hf"):
+            raise InputError(f"{self.location} can only be read. Write to a folder or a bucket, and upload from there.")
 
     def check_writable(self) -> None:
         """Refuse, before any work is done, a store on which two workers could both commit one unit."""
@@ -270,8 +282,7 @@ class RemoteStore(Store):
         return Path(self.settings.local_dir).expanduser() / "_tmp"
 
     def _write(self, name: str, operation: Callable[[Any, str], object]) -> None:
-        if self.protocol in (*_HTTP, "hf"):
-            raise InputError(f"{self.location} can only be read. Write to a folder or a bucket, and upload from there.")
+        self.require_writable_protocol()
         try:
             self._attempt("write", name, operation)
         except FileNotFoundError as error:
@@ -293,7 +304,7 @@ class RemoteStore(Store):
 
         if self._connection is None or self._connection[0] != os.getpid():  # a file system does not survive a fork
             options: dict[str, Any] = deepcopy(self.settings.options)
-            if self.protocol in _HTTP:
+            if self.protocol in HTTP:
                 options = self._http_options(options)
             try:
                 fs, root = fsspec.core.url_to_fs(
@@ -311,7 +322,7 @@ class RemoteStore(Store):
 
         if not self._named_by_user:
             options = {}
-        elif token := os.environ.get(TOKEN_VARIABLE, "").strip():
+        elif token := bearer_token():
             options["headers"] = {"Authorization": f"Bearer {token}", **options.get("headers", {})}
         # aiohttp's default limits a whole download to five minutes; only silence should count.
         timeout = ClientTimeout(total=None, sock_connect=30, sock_read=60)

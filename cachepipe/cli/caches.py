@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from cachepipe.cli.options import Outcome, data_flags, manifest_argument, setting, table, teacher_flag, with_recipe
-from cachepipe.errors import InputError
+from cachepipe.errors import InputError, import_extra
 from cachepipe.logs import printable, size_text
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def cache(recipe: "Recipe", dry_run: bool) -> Outcome:
     \b
     Examples:
       cachepipe cache --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data chats.jsonl --out caches/chats
-      cachepipe cache --recipe pipelines/quickstart.toml --data chats.jsonl --dry-run
+      cachepipe cache --recipe recipe.toml --data chats.jsonl --dry-run
     """
     from cachepipe.teacher.estimate import estimate
     from cachepipe.teacher.job import prepare
@@ -127,6 +127,33 @@ def repair(recipe: "Recipe", manifest: str, min_age: float, dry_run: bool) -> Ou
     if done.retired and not dry_run:
         lines.append("Run the same `cachepipe cache` command again to rebuild what is missing.")
     return Outcome({**asdict(done), "dry_run": dry_run}, printable("\n".join(lines)))
+
+
+@click.command()
+@manifest_argument
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs CACHEPIPE_TOKEN.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, metavar="N", help="0 takes a free one. [8000]")
+@with_recipe
+def serve(recipe: "Recipe", manifest: str, host: str, port: int) -> Outcome:
+    """Serve a finished or growing cache over HTTP, read-only. Give its URL to `train` as the manifest.
+
+    \b
+    Examples:
+      cachepipe serve caches/chats
+      CACHEPIPE_TOKEN=$(cat token) cachepipe serve caches/chats --host 0.0.0.0 --port 8000
+    """
+    for module in ("starlette", "uvicorn"):
+        import_extra(module, extra="serve")
+    from cachepipe import serve as service
+    from cachepipe.cache.ledger import open_ledger
+    from cachepipe.cache.store import bearer_token
+
+    ledger, token = open_ledger(manifest, recipe.storage), bearer_token()
+    server, url = service.listen(host, port, token)
+    text = printable(f"Serving {ledger.store.location} at {url}")
+    return Outcome(
+        {"url": url, "location": ledger.store.location}, text, then=lambda: service.serve(ledger, server, token)
+    )
 
 
 def count_rows(counts: dict[str, Any]) -> dict[str, object]:

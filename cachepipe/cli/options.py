@@ -22,6 +22,7 @@ class Outcome:
     fields: dict[str, Any]
     text: str
     exit_code: int = 0
+    then: Callable[[], None] | None = None  # for a command that goes on after it has spoken
 
 
 def setting(flag: str, key: str, description: str, **options: Any) -> Decorator:
@@ -73,6 +74,8 @@ def show(outcome: Outcome | None, *, as_json: bool) -> None:
     if outcome is None:
         return
     click.echo(json.dumps(outcome.fields) if as_json else outcome.text)
+    if outcome.then:
+        outcome.then()
     if outcome.exit_code:
         raise click.exceptions.Exit(outcome.exit_code)
 

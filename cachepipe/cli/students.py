@@ -69,7 +69,7 @@ def train(recipe: "Recipe") -> Outcome | None:
 
 
 @click.command("eval")
-@setting("--manifest", "eval.manifest", "A cache's manifest, folder or URL.", metavar="MANIFEST")
+@click.option("--manifest", "manifests", multiple=True, metavar="MANIFEST", help="A cache's manifest, folder or URL.")
 @setting(
     "--student", "student.model", "A Hub id or a folder: a model, an adapter or a quantised export.", metavar="MODEL"
 )
@@ -79,7 +79,9 @@ def train(recipe: "Recipe") -> Outcome | None:
 @setting("--temperature", "loss.temperature", "The temperature of the divergences. [the cache's]", type=float)
 @_micro_batch_flag
 @with_recipe
-def evaluate(recipe: "Recipe", teacher: str | None, split: "EvalSplit", max_tokens: int | None) -> Outcome:
+def evaluate(
+    recipe: "Recipe", manifests: tuple[str, ...], teacher: str | None, split: "EvalSplit", max_tokens: int | None
+) -> Outcome:
     """Measure a student against a cache, in nats for each loss token.
 
     \b
@@ -91,8 +93,9 @@ def evaluate(recipe: "Recipe", teacher: str | None, split: "EvalSplit", max_toke
 
     if teacher:
         recipe = recipe.model_copy(update={"teacher": recipe.teacher.model_copy(update={"model": teacher})})
-    result = evaluate_student(recipe, split=split, live_teacher=bool(teacher), max_tokens=max_tokens)
-    rows: dict[str, object] = {label: _figure(result, name) for name, label in _FIGURES.items()}
+    result = evaluate_student(recipe, manifests, split=split, live_teacher=bool(teacher), max_tokens=max_tokens)
+    rows: dict[str, object] = {"student": result["student"], "cache": result["cache"]}
+    rows |= {label: _figure(result, name) for name, label in _FIGURES.items()}
     if result.get("from_cache"):
         rows["forward KL from the cache"] = _figure(result["from_cache"], "forward_kl")
     against = "the live teacher" if teacher else "the cache"

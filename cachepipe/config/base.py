@@ -30,10 +30,19 @@ class Section(BaseModel):
 
 def _listed(value: object) -> object:
     if isinstance(value, str):
+        if not value.strip(", "):
+            raise ValueError("it is empty; list the items with commas, or leave it out")
         return [item.strip() for item in value.split(",") if item.strip()]
     return [value] if isinstance(value, int | float) else value
 
 
+def _numbers(value: object) -> object:
+    items = _listed(value)
+    if isinstance(items, list) and any(isinstance(item, str) and not item.isdecimal() for item in items):
+        raise ValueError(f"list whole numbers from 0 with commas, such as 0,2,4, and not {value!r}")
+    return items
+
+
 # Lists that may also be typed as "0,2,4".
 Names = Annotated[list[str], BeforeValidator(_listed)]
-Numbers = Annotated[list[int], BeforeValidator(_listed)]
+Numbers = Annotated[list[int], BeforeValidator(_numbers)]

@@ -16,13 +16,15 @@ Divergence = Literal["forward_kl", "reverse_kl", "jsd"]
 # Stands for a log-probability of -inf, where reverse KL would be infinite: a masked token, an empty tail, or a column
 # that only the student has.
 LOG_ZERO = -80.0
+_LOG2_E = math.log2(math.e)
 
 
 def exp_(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Overwrite [N, V] with exp(logits - row maximum). Gives the rows' log-sum-exp and their new sums, each [N, 1]."""
-    best = logits.amax(1, keepdim=True).nan_to_num(nan=math.nan, neginf=0.0)
-    sums = logits.sub_(best).exp_().sum(1, keepdim=True)
-    return best + sums.log(), sums
+    # In base 2, which takes half the time on a CPU. The change of base rides on the subtraction.
+    shift = logits.amax(1, keepdim=True).nan_to_num(nan=math.nan, neginf=0.0) * -_LOG2_E
+    sums = torch.add(shift, logits, alpha=_LOG2_E, out=logits).exp2_().sum(1, keepdim=True)
+    return (sums.log2() - shift) / _LOG2_E, sums
 
 
 def weighted_cross_entropies_(logits: Tensor, entries: list[tuple[Tensor, Tensor, float | None]]) -> list[Tensor]:
@@ -52,7 +54,7 @@ def bucket_(logits: Tensor, targets: SparseTargets, kind: Divergence, beta: floa
     losses, gradient = _over_outcomes(teacher_logprobs.to(logits.dtype), student_logprobs, kind, beta)
     if weight is not None:
         gradient *= weight
-        logits.mul_(gradient[:, -1:] / tail_sums.clamp(min=1))
+        logits.mul_(gradient[:, -1:] / tail_sums.clamp(min=1e-30))
         logits.scatter_add_(1, ids, gradient[:, :-1] * in_head)
     return losses
 

@@ -84,6 +84,8 @@ def logits_buffer(rows: int, columns: int, like: Tensor) -> Tensor:
 def _check_shapes(hidden: Tensor, head: Head, terms: Sequence[Term]) -> None:
     if hidden.ndim != 2 or head.weight.ndim != 2 or hidden.shape[1] != head.weight.shape[1]:
         raise InputError(f"Need states [N, H] and a head [V, H], not {[*hidden.shape]} and {[*head.weight.shape]}.")
+    if head.softcap is not None and not head.softcap > 0:
+        raise InputError("softcap must be above 0, or None for a head without one.")
     for term in terms:
         if len(term.targets) != len(hidden):
             raise InputError(
@@ -144,7 +146,7 @@ class _Pass:
         self.sums = torch.zeros(len(terms), dtype=precise, device=self.device)
         self.agreement = torch.zeros_like(self.sums)
         self.hidden_gradient = torch.empty_like(self.hidden) if needs[0] else None
-        self.weight_gradient = self.sums.new_zeros(head.weight.shape) if needs[1] else None
+        self.weight_gradient = self.sums.new_empty(head.weight.shape) if needs[1] else None
         self.bias_gradient = self.sums.new_zeros(len(head.weight)) if needs[2] else None
 
     def run(self) -> Tensor:
@@ -177,7 +179,9 @@ class _Pass:
                 if self.hidden_gradient is not None:
                     torch.mm(products, self.head.weight, out=self.hidden_gradient[chunk])
                 if self.weight_gradient is not None:
-                    _accumulate(self.weight_gradient, products.T, states)
+                    _accumulate(self.weight_gradient, products.T, states, first=not start)
+            if not rows and self.weight_gradient is not None:
+                self.weight_gradient.zero_()
         return self.sums
 
     def _teacher_logprobs(self, targets: ExactTargets, products: Tensor) -> Tensor:
@@ -261,11 +265,13 @@ class _Pass:
             self.agreement[index] += (best == wanted).sum()
 
 
-def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, where `total` is fp32 even if the factors are not."""
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    """total += left @ right, where `total` is fp32 even if the factors are not. At `first` it holds nothing yet."""
     if left.dtype == total.dtype:
-        total.addmm_(left, right)
+        total.addmm_(left, right, beta=int(not first))
     elif total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(not first), out=total)
+    elif first:
+        total.copy_(left @ right)
     else:
         total += left @ right

@@ -57,7 +57,24 @@ def tap_widths(model: Model, taps: Iterable[str], *, role: str) -> dict[str, int
     return widths
 
 
-def position_limit(config: Any) -> tuple[int | None, bool]:
+def position_limit(model: Model) -> tuple[int | None, bool]:
     """The longest document that the model was made for, and whether a longer one cannot run at all."""
-    config = config.get_text_config(decoder=True)
-    return getattr(config, "max_position_embeddings", None), not getattr(config, "rope_parameters", None)
+    config = text_config(model)
+    if table := getattr(config, "max_seq_len", None):  # MPT's biases
+        return table, True
+    limit = getattr(config, "max_position_embeddings", None)
+    tokens = model.get_input_embeddings()
+    tables = [
+        module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding) and module is not tokens
+    ]
+    tables += [len(buffer) for name, buffer in model.named_buffers() if name.endswith("embed_positions")]
+    return limit, any(limit and limit <= rows <= limit + 2 for rows in tables)
+
+
+def require_positions(limit: tuple[int | None, bool], longest: int, name: str) -> None:
+    positions, is_hard = limit
+    if positions and is_hard and longest > positions:
+        raise InputError(
+            f"A document has {longest} tokens, and {name} has only {positions} positions. "
+            f"Make the cache with --max-length {positions}."
+        )

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ def documents(lengths: list[int], *, eager: bool) -> Iterator[None]:
 class _Layout:
     def __init__(self, **request: Any) -> None:
         self.lengths, self.eager = _current.get()
+        # Neighbours of one length go through attention together, as a batch.
+        self.runs = [(length, len(list(run))) for length, run in groupby(self.lengths)]
         self._request = request
         self._masks: dict[tuple[int, torch.device], Tensor | None] = {}
 
@@ -55,6 +58,9 @@ def _attend(
     attend: Any = sdpa_attention_forward
     if layout.eager:
         attend = sys.modules[type(module).__module__].eager_attention_forward
-    pieces = zip(layout.lengths, *(tensor.split(layout.lengths, 2) for tensor in (query, key, value)), strict=True)
-    outputs = [attend(module, *tensors, layout.mask(length, query.device), **options)[0] for length, *tensors in pieces]
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)), None
+    sizes = [length * count for length, count in layout.runs]
+    outputs = []
+    for (length, count), *run in zip(layout.runs, *(each.split(sizes, 2) for each in (query, key, value)), strict=True):
+        batch = (each.squeeze(0).unflatten(1, (count, length)).transpose(0, 1) for each in run)
+        outputs.append(attend(module, *batch, layout.mask(length, query.device), **options)[0].flatten(0, 1))
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cachepipe.errors import InputError, first_line
 from cachepipe.models import attention
-from cachepipe.models.anatomy import blocks, head_layer, position_limit, text_config
+from cachepipe.models.anatomy import blocks, head_layer, position_limit, require_positions, tap_widths, text_config
 from cachepipe.models.devices import is_out_of_memory
 from cachepipe.models.loading import Model
 from cachepipe.targets import Head, move
@@ -32,6 +32,7 @@ class Decoder:
         self._config = text_config(model)
         self._own_attention: str = self._config._attn_implementation
         self._head = head_layer(model)
+        self._position_limit = position_limit(model)
         self._scale: float = 1.0
         self._softcap: float | None = None
 
@@ -43,12 +44,7 @@ class Decoder:
     def run(self, documents: Sequence[Tensor], taps: Iterable[str] = ()) -> dict[str, Tensor]:
         """The states [tokens, H] of all documents in order: `final`, which enters the head, and the other taps."""
         lengths = [len(document) for document in documents]
-        limit, is_hard = position_limit(self._config)
-        if limit and is_hard and max(lengths) > limit:
-            raise InputError(
-                f"A document has {max(lengths)} tokens, and {self.model.name_or_path} has only {limit} positions. "
-                f"Make the cache with --max-length {limit}."
-            )
+        require_positions(self._position_limit, max(lengths), self.model.name_or_path)
         states: dict[str, Tensor] = {}
         with ExitStack() as stack:
             self._tap(stack, states, taps)
@@ -94,7 +90,7 @@ class Decoder:
             self._use(layout)
 
     @torch.no_grad()
-    def probe(self) -> None:
+    def probe(self, taps: Iterable[str] = ()) -> None:
         generator = torch.Generator().manual_seed(0)
         ids = min(self._head.out_features, self.model.get_input_embeddings().weight.shape[0])
         documents = [torch.randint(ids, (length,), generator=generator) for length in (5, 8, 3)]
@@ -111,6 +107,12 @@ class Decoder:
             self._use(layout)
             if not self._packs(documents, separate):
                 self._use("padded")
+        states = self.run(documents[:1], taps)
+        for tap, width in tap_widths(self.model, taps, role="model").items():
+            if states[tap].shape != (len(documents[0]), width):
+                raise InputError(
+                    f"At tap {tap}, {self.model.name_or_path} does not have one state for each token. Use final."
+                )
         if self.layout == "padded":
             log.info("%s cannot keep packed documents apart, so it gets padded rows.", self.model.name_or_path)
 

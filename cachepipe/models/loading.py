@@ -1,5 +1,6 @@
 """Finding, identifying and loading a model."""
 
+import copy
 import json
 import logging
 from collections.abc import Iterator
@@ -31,6 +32,15 @@ class ModelSource:
     name: str
     role: str
     settings: ModelSettings
+
+    def __post_init__(self) -> None:
+        if self.folder and self.settings.revision:
+            raise InputError(f"{self.role}.revision has no effect on the folder {self.name}. Leave it out.")
+        if self.folder and (self.folder / "run.json").exists() and not (self.folder / "config.json").exists():
+            raise InputError(f"{self.name} is a run's folder. Give the model in it: {Path(self.name, 'final')}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("skeleton", "config")}
 
     @property
     def folder(self) -> Path | None:
@@ -103,6 +113,7 @@ class ModelSource:
         _ = self.config  # a folder that is no model at all should say so first
         raise InputError(f"{self.name} has no tokenizer. Save one there, or set {self.role}.tokenizer.")
 
+    @cached_property
     def skeleton(self) -> Model:
         """The model's modules and shapes, without weights."""
         with torch.device("meta"):
@@ -110,7 +121,7 @@ class ModelSource:
 
     def random(self, dtype: torch.dtype) -> Model:
         with self._explained():
-            return self._auto_class().from_config(self.config, dtype=dtype, **self._options()).eval()
+            return self._auto_class().from_config(copy.deepcopy(self.config), dtype=dtype, **self._options()).eval()
 
     def load(self, dtype: torch.dtype, **placement: Any) -> Model:
         transformers.utils.logging.disable_progress_bar()
@@ -128,6 +139,8 @@ class ModelSource:
                 f"{self.name} has no weights for {', '.join(missing[:3])} ({len(missing)} in all), which would be left "
                 "random. Give a whole causal language model."
             )
+        if model.config.model_type != self.config.model_type:
+            log.info("Only the text model of %s is loaded, and only that is saved.", self.name)
         return model.eval()
 
     @property

@@ -108,6 +108,8 @@ def _restack(model: Model, sources: list[int]) -> Model:
             setattr(text, key, [index for index, source in enumerate(sources) if source in value])
         elif key in _LEADING_COUNTS and value:
             setattr(text, key, sum(source < value for source in sources))
+        elif key == "num_kv_shared_layers" and value:
+            setattr(text, key, sum(source >= len(old_blocks) - value for source in sources))
         elif isinstance(value, list | tuple) and len(value) == len(old_blocks) and _PER_BLOCK_LISTS.search(key):
             setattr(text, key, [value[source] for source in sources])
     text.num_hidden_layers = len(sources)
@@ -122,7 +124,7 @@ def _restack(model: Model, sources: list[int]) -> Model:
     except (RuntimeError, ValueError, IndexError) as error:
         raise InputError(
             f"The config of a {config.model_type} model cannot describe that choice of blocks. "
-            "Keep its pattern of block kinds."
+            "Keep its pattern of block kinds, in a model whose other weights do not depend on its depth."
         ) from error
     stacked.tie_weights()
     stacked.generation_config = model.generation_config

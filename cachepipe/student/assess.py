@@ -1,7 +1,7 @@
 """`cachepipe eval`: a student's figures on a cache, and against a live teacher."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -31,9 +31,14 @@ log = logging.getLogger(__name__)
 EvalSplit = Literal["eval", "train", "all"]
 
 
-def evaluate_student(recipe: Recipe, *, split: EvalSplit, live_teacher: bool, max_tokens: int | None) -> dict[str, Any]:
+def evaluate_student(
+    recipe: Recipe, manifests: Sequence[str], *, split: EvalSplit, live_teacher: bool, max_tokens: int | None
+) -> dict[str, Any]:
     """The student is taken as it is stored: the recipe's pruning, LoRA and quantisation belong to training."""
-    name = recipe.eval.manifest or required(recipe.train.manifests, "--manifest", "train.manifests")[0]
+    named = manifests or ([recipe.eval.manifest] if recipe.eval.manifest else recipe.train.manifests)
+    name, *others = required(named, "--manifest", "train.manifests")
+    if others:
+        raise InputError("eval measures against one cache at a time. Give one --manifest.")
     ledger = open_ledger(name, recipe.storage)
     counts, targets = ledger.finished().counts, ledger.plan.identity.targets
     tokens = {"eval": counts.eval_tokens, "train": counts.tokens - counts.eval_tokens, "all": counts.tokens}[split]
@@ -72,7 +77,14 @@ def evaluate_student(recipe: Recipe, *, split: EvalSplit, live_teacher: bool, ma
         figures = dense and {**dense, "approximate": [], "from_cache": figures and finite_or_none(figures)}
     if figures is None:
         raise InputError("loss.skip_first leaves no token to evaluate. Lower it.")
-    return {**finite_or_none(figures), "split": split, "temperature": temperature, "dense": live_teacher}
+    return {
+        **finite_or_none(figures),
+        "student": source.name,
+        "cache": ledger.store.location,
+        "split": split,
+        "temperature": temperature,
+        "dense": live_teacher,
+    }
 
 
 def _load_teacher(recipe: Recipe, ledger: Ledger) -> tuple[Decoder, Head]:

@@ -37,6 +37,13 @@ class Exporter:
         path = self.out / "best" / BEST
         return self.ranks.on_leader(lambda: json.loads(path.read_bytes()) if path.exists() else None)
 
+    def clear(self) -> None:
+        """Models left by a start that never reached a checkpoint, perhaps with other settings."""
+        for path in (self.out / "best", *self.out.glob("best-[0-9]*"), self.out / "final"):
+            if path.is_symlink():
+                path.unlink()
+            shutil.rmtree(path, ignore_errors=True)
+
     def save_best(self, record: dict[str, Any]) -> None:
         """`best` is a link that moves in one step, so from the first evaluation on a best model always exists."""
 

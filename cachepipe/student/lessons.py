@@ -29,6 +29,8 @@ def check_combination(train: TrainSettings) -> None:
         raise InputError(
             "With several caches, say --combine join (teachers of the same documents) or --combine mix (other data)."
         )
+    if train.weights and caches == 1:
+        raise InputError("A weight has no effect on a single cache. Leave it out.")
     if train.weights and len(train.weights) != caches:
         raise InputError(f"There are {caches} caches and {len(train.weights)} weights. Give one for each.")
     if train.follow and train.combine == "mix" and caches > 1:

@@ -115,7 +115,7 @@ class Loop:
         name = self.feed.score if figures[self.feed.score] is not None else "cross_entropy"
         score, best = figures[name], self.exporter.best()
         log.info("Step %d: held-out %s %s", step, name, "is not finite" if score is None else f"{score:.4f}")
-        if score is not None and (best is None or not step or score < best["score"]):
+        if score is not None and (best is None or score < best["score"]):
             self.exporter.save_best({"step": step, "metric": name, "score": score})
 
 

@@ -42,7 +42,7 @@ class Objective(nn.Module):
 
     def probe(self) -> None:
         with self.autocast():
-            self.decoder.probe()
+            self.decoder.probe(self.widths)
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """The loss summed over the batch's loss tokens, and the TRAINING_SUMS."""

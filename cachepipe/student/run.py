@@ -103,9 +103,7 @@ def run_course(course: Course) -> dict[str, Any] | None:
     recipe = course.recipe
     require_trackers(recipe.log)
     if not (recipe.student.keep_layers or recipe.student.grow_to):
-        tap_widths(
-            course.source.skeleton(), [own for each in course.lessons for _, own, _ in each.taps], role="student"
-        )
+        tap_widths(course.source.skeleton, [own for each in course.lessons for _, own, _ in each.taps], role="student")
     if result := course.folder.finished_result():
         return result
     return launch(partial(_run_rank, course), devices=recipe.student.devices, workers=recipe.train.workers)
@@ -124,9 +122,11 @@ def _run_rank(course: Course, ranks: Ranks) -> dict[str, Any]:
             folder.path / "checkpoints", folder.identity, ranks, keep=recipe.train.keep_checkpoints
         )
         done = checkpoints.load_latest(trainer.state())
+        exporter = Exporter(folder.path, trainer.objective.model, course.tokenizer, course.source, recipe, ranks)
         if done.step:
             log.info("Resuming after step %d.", done.step)
-        exporter = Exporter(folder.path, trainer.objective.model, course.tokenizer, course.source, recipe, ranks)
+        else:
+            ranks.on_leader(exporter.clear)
         journal = stack.enter_context(Journal(folder, recipe.log, resumed_step=done.step, active=ranks.leads))
 
         done = Loop(recipe, trainer, feed, checkpoints, exporter, journal, done).run()

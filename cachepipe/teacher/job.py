@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from cachepipe.cache import records
 from cachepipe.cache.assets import read_tokenizer
 from cachepipe.cache.codec import MAX_ENTRIES
-from cachepipe.cache.ledger import Ledger, ledger_of, new_plan, nothing_kept, open_ledger, require_same
+from cachepipe.cache.ledger import Ledger, existing_cache, new_plan, nothing_kept, open_ledger, require_same
 from cachepipe.cache.records import Identity, Origin, Plan, TargetsRecord, TeacherRecord
 from cachepipe.cache.shard import state_bytes
 from cachepipe.cache.store import Store, open_store
@@ -52,9 +53,7 @@ class Job:
 def prepare(recipe: Recipe) -> Job:
     cache = recipe.cache
     store = open_store(required(cache.out, "--out", "cache.out"), recipe.storage)
-    existing = ledger_of(store) if store.size(records.PLAN) is not None else None
-    if existing is None and store.size(records.MANIFEST) is not None:
-        ledger_of(store)  # raises: a manifest without its plan
+    existing = existing_cache(store)
     placement = place(recipe.teacher, cache)
     model = _model_source(recipe, existing)
     tokenizer = model.tokenizer() if model else load_tokenizer(str(recipe.teacher.tokenizer), role="teacher")
@@ -103,9 +102,8 @@ def describe(teacher: ModelSource | None, tokenizer: Any, cache: CacheSettings, 
     fields["tokenizer"] = Origin(name=tokenizer.name_or_path, fingerprint=vocabulary_fingerprint(vocabulary))
     if teacher is None:
         return Identity(**fields, targets=TargetsRecord(kind="none", vocab_size=id_range(vocabulary)))
-    skeleton = teacher.skeleton()
-    head = head_layer(skeleton)
-    widths = tap_widths(skeleton, cache.hidden, role="teacher")
+    head = head_layer(teacher.skeleton)
+    widths = tap_widths(teacher.skeleton, cache.hidden, role="teacher")
     fields["hidden"] = {tap: {"width": width, "codec": f"{cache.hidden_dtype}/1"} for tap, width in widths.items()}
     fields["targets"] = {"vocab_size": min(id_range(vocabulary), head.out_features), "temperature": cache.temperature}
     if cache.exact:
@@ -121,7 +119,7 @@ def describe(teacher: ModelSource | None, tokenizer: Any, cache: CacheSettings, 
 
 def fit_length(data: DataSettings, model: ModelSource | None) -> DataSettings:
     """The default length gives way to a model with fewer positions; one that the user chose does not."""
-    limit, is_hard = position_limit(model.config) if model else (None, False)
+    limit, is_hard = position_limit(model.skeleton) if model else (None, False)
     if model is None or limit is None or data.max_length <= limit:
         return data
     if "max_length" not in data.model_fields_set:
@@ -139,7 +137,9 @@ def _model_source(recipe: Recipe, existing: Ledger | None) -> ModelSource | None
         return None
     name = required(settings.model, "--teacher", "teacher.model")
     pinned = existing.plan.identity.teacher if existing else None
-    if pinned and pinned.name == name and not settings.revision:  # the Hub's branch may have moved on since
+    if (
+        pinned and pinned.name == name and not settings.revision and not Path(name).exists()
+    ):  # the Hub's branch may have moved on since
         settings = settings.model_copy(update={"revision": pinned.revision})
     return ModelSource(name, "teacher", settings)
 

@@ -6,7 +6,9 @@ from multiprocessing.sharedctypes import RawArray
 from pathlib import Path
 from typing import Any
 
-from cachepipe.cache.ledger import ledger_of, publish
+from cachepipe.cache import records
+from cachepipe.cache.ledger import ledger_of
+from cachepipe.cache.publish import publish, publishing_path
 from cachepipe.cache.verify import verify
 from cachepipe.config.recipe import Recipe
 from cachepipe.errors import DamagedCacheError
@@ -21,8 +23,14 @@ log = logging.getLogger(__name__)
 def build_cache(recipe: Recipe) -> dict[str, Any]:
     """Write the units that are missing, then the manifest."""
     job = prepare(recipe)
-    if job.existing and (problems := verify(job.store, quick=True).problems):
-        raise DamagedCacheError(problems[0])
+    if job.existing:
+        findings = verify(job.store, quick=True)
+        # Assets that a repair has retired are as missing as its units, and are rebuilt with them.
+        retired = findings.retire == [records.ASSETS] and not job.existing.manifest and not job.existing.find_assets()
+        if findings.problems and not retired:
+            raise DamagedCacheError(findings.problems[0])
+    if recipe.cache.publish:
+        publishing_path(Path(recipe.cache.publish), job.store.location)
     if job.existing and job.existing.manifest:
         log.info("The cache at %s is already done.", job.store.location)
         ledger = job.existing
@@ -31,7 +39,7 @@ def build_cache(recipe: Recipe) -> dict[str, Any]:
         ledger = ledger_of(job.store).finish()
     manifest = ledger.finished().model_copy(update={"location": job.store.location})
     if recipe.cache.publish:
-        log.info("Published the manifest as %s", publish(manifest, Path(recipe.cache.publish).expanduser()))
+        log.info("Published the manifest as %s", publish(manifest, Path(recipe.cache.publish)))
     return {**manifest.counts.summary(), "complete": True, "location": job.store.location}
 
 

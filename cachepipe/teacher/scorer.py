@@ -64,7 +64,7 @@ class Scorer:
             torch.cuda.set_device(devices[0])
         model = teacher.load(compute_dtype(settings.dtype, devices[0]), **device_map(settings, devices))
         decoder = Decoder(model.requires_grad_(False), devices[0])
-        decoder.probe()
+        decoder.probe(identity.hidden)
         return cls(decoder, identity, settings.batch_tokens)
 
     def embeddings(self) -> Tensor:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from cachepipe import InputError
+from cachepipe.models.anatomy import position_limit
 from cachepipe.models.decoder import Decoder
 from tests import tiny
 
@@ -26,7 +27,7 @@ def test_packed_states_and_our_head_give_the_models_own_results(kind):
     reference, decoder = tiny.model(kind), probed(tiny.model(kind))
     assert decoder.layout == ("padded" if kind == "lfm2" else "per_document")
     documents = sharing_a_prefix()
-    for batch in (documents[:1], documents, documents * 2):
+    for batch in (documents[:1], documents, documents * 2, [documents[0], documents[0].flip(0)]):
         alone = [reference(input_ids=ids[None], output_hidden_states=True) for ids in batch]
         states = decoder.run(batch, ["embed", "0"])
         expected = torch.cat([output.logits[0] for output in alone])
@@ -71,3 +72,18 @@ def test_a_document_that_switches_rotary_frequencies_runs_alone():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     decoder = probed(tiny.model(max_position_embeddings=16, rope_parameters=rope))
     assert decoder.batches([5, 6, 20, 7, 8], 100) == [[0, 1], [2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "expected"),
+    [
+        ("gpt2", {}, (512, True)),
+        ("opt", {"ffn_dim": 8}, (512, True)),
+        ("gptj", {"rotary_dim": 4}, (512, True)),
+        ("mpt", {"max_seq_len": 32}, (32, True)),
+        ("llama", {}, (512, False)),
+        ("jamba", tiny.GATED, (512, False)),
+    ],
+)
+def test_only_a_table_of_positions_is_a_hard_limit(kind, changes, expected):
+    assert position_limit(tiny.model(kind, **changes)) == expected

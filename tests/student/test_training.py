@@ -123,6 +123,8 @@ def test_heads_may_be_padded_to_different_sizes(teacher_head, student_head, flag
         ({"vocab_size": 200}, {}, "predicts 200 tokens"),
         ({}, {"temperature": 2}, "captured at temperature 1"),
         ({}, {"keep_layers": "0,2"}, "no block 2"),
+        ({}, {"keep_layers": "0-1"}, "such as 0,2,4"),
+        ({}, {"keep_layers": ""}, "it is empty"),
         ({}, {"keep_layers": "1,0"}, "rising order"),
         ({"kind": "gpt2", "max_position_embeddings": 16}, {}, "only 16 positions"),
     ],
@@ -131,3 +133,14 @@ def test_a_student_that_does_not_fit_is_refused(student, flags, message, saved, 
     assert (
         message in run("train", code=2, manifest=cached(), student=saved(**student), out=tmp_path / "run", **flags).err
     )
+
+
+def test_a_failed_start_leaves_nothing_to_the_next(saved, cached, tmp_path):
+    out = tmp_path / "run"
+    assert (
+        "not finite" in run("train", code=1, manifest=cached(), student=saved(), out=out, lr=1e30, batch_tokens=50).err
+    )
+    ran = run("train", manifest=cached(eval_fraction=0), student=saved(), keep_layers=0, out=out)
+    assert ran["best"] is None and tiny.load(out / "final").config.num_hidden_layers == 1
+    assert str(out / "final") in run("eval", code=2, manifest=cached(), student=out).err
+    assert "one cache at a time" in run("eval", code=2, manifest=[cached(), cached()], student=saved()).err

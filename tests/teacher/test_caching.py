@@ -137,3 +137,29 @@ def test_two_workers_write_every_row_once(saved, tmp_path):
     assert len(contents(tmp_path / "2")) == 100
     assert contents(tmp_path / "2") == contents(tmp_path / "1")
     assert len(list(tmp_path.glob("2/shards/*"))) == 4
+
+
+@pytest.mark.parametrize("name", ["assets/logo.png", "manifest.json"])
+def test_other_peoples_files_are_neither_moved_in_with_nor_overwritten(name, saved, data, tmp_path):
+    theirs = tmp_path / "project" / name
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("{}")
+    job = {"teacher": saved(), "data": data, "code": 2}
+    assert f"already holds {name}" in run("cache", out=tmp_path / "project", **job).err
+    assert "is a file" in run("cache", out=theirs, **job).err
+    if name.endswith(".json"):
+        assert "is not a manifest" in run("cache", out=tmp_path / "cache", publish=theirs, **job).err
+    assert theirs.read_text() == "{}"
+
+
+def test_a_manifest_of_another_cache_is_not_published_over(saved, data, tmp_path):
+    job = {"teacher": saved(), "data": data, "publish": tmp_path / "manifests"}
+    run("cache", out=tmp_path / "a/chats", **job)
+    assert str(tmp_path / "a/chats") in run("cache", code=2, out=tmp_path / "b/chats", **job).err
+
+
+def test_a_tap_without_one_state_a_token_is_refused(saved, data, tmp_path):
+    small = {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8, "num_kv_shared_layers": 0}
+    teacher = saved("gemma3n_text", vocab_size_per_layer_input=tiny.VOCAB, hidden_size_per_layer_input=8, **small)
+    assert "At tap 1" in run("cache", code=2, teacher=teacher, data=data, out=tmp_path / "out", hidden="1").err
+    assert not (tmp_path / "out/plan.json").exists()

@@ -1,0 +1,76 @@
+"""Both stages' peak memory and time as the number of documents grows tenfold, and opening a huge manifest."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cachepipe
+from benchmarks import harness
+from cachepipe.cache.ledger import open_ledger
+from cachepipe.cache.records import Counts, Manifest, seal
+from cachepipe.config.storage import StorageSettings
+from tests import tiny
+
+
+def command(*words):
+    """The peak resident bytes and the CPU seconds of one command, on one thread."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "CUDA_VISIBLE_DEVICES": ""}
+    process = subprocess.Popen(
+        [sys.executable, "-m", "cachepipe", *map(str, words)], env=environment, stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return 1024 * usage.ru_maxrss, usage.ru_utime + usage.ru_stime
+
+
+def both_stages(folder, documents):
+    rng, data, cache = random.Random(0), folder / "rows.jsonl", folder / f"cache-{documents}"
+    with data.open("w") as file:
+        file.writelines(json.dumps({"text": f"{rng.randrange(10**7):07d}"}) + "\n" for _ in range(documents))
+    return {
+        "cache": command("cache", "--teacher", folder / "model", "--data", data, "--out", cache, "--top-k", 4),
+        "train": command(
+            "train", "--manifest", cache, "--student", folder / "model", "--out", folder / f"run-{documents}"
+        ),
+    }
+
+
+def opening(folder, model_cache, units):
+    plan = open_ledger(model_cache, StorageSettings()).plan.model_copy(update={"units": units})
+    manifest = Manifest(
+        location=str(folder), plan=plan, counts=Counts(documents=4096 * units), unit_documents=[4096] * units
+    )
+    folder.mkdir()
+    (folder / "plan.json").write_bytes(seal(plan))
+    (folder / "manifest.json").write_bytes(seal(manifest))
+    open_cache, start = cachepipe.open_cache, time.perf_counter()
+    assert len(open_cache(folder)) == 4096 * units  # there is no shard and no commit that it could touch
+    harness.report(f"seconds to open a manifest of {units} units", time.perf_counter() - start, at_most=2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--documents", type=int, default=100_000, help="the smaller of the two sizes")
+    few = parser.parse_args().documents
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tiny.model(num_hidden_layers=1).save_pretrained(folder / "model")
+        tiny.tokenizer().save_pretrained(folder / "model")
+        small, large = both_stages(folder, few), both_stages(folder, 10 * few)
+        for stage in small:
+            (bytes_1, seconds_1), (bytes_10, seconds_10) = small[stage], large[stage]
+            note = f"{bytes_10 / 1e6:.0f} MB against {bytes_1 / 1e6:.0f} MB"
+            harness.report(f"{stage}: peak memory, 10 x documents / 1 x", bytes_10 / bytes_1, at_most=1.1, note=note)
+            note = f"{seconds_10:.0f} s against {seconds_1:.0f} s"
+            harness.report(f"{stage}: CPU time, 10 x documents / 1 x", seconds_10 / seconds_1, at_most=11, note=note)
+        opening(folder / "synthetic", folder / f"cache-{few}", 100_000)
+
+
+if __name__ == "__main__":
+    main()

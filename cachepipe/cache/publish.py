@@ -1,0 +1,30 @@
+"""Copying a manifest to where student nodes find it."""
+
+import os
+from pathlib import Path
+
+from cachepipe.cache.records import Manifest, seal, unseal
+from cachepipe.errors import CachepipeError, InputError
+
+
+def publishing_path(given: Path, location: str) -> Path:
+    """The file for this cache's manifest. It may replace only an earlier manifest of the same place."""
+    path = given.expanduser()
+    if path.suffix != ".json":
+        path /= f"{location.rpartition('/')[2]}.json"
+    if path.exists():
+        try:
+            other = unseal(Manifest, path.read_bytes(), str(path)).location
+        except CachepipeError:
+            raise InputError(f"{path} exists and is not a manifest. Choose another --publish.") from None
+        if other != location:
+            raise InputError(f"{path} is the manifest of the cache at {other}. Remove it, or choose another --publish.")
+    return path
+
+
+def publish(manifest: Manifest, given: Path) -> Path:
+    path = publishing_path(given, manifest.location)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft.write_bytes(seal(manifest))
+    return draft.replace(path)

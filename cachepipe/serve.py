@@ -1,0 +1,126 @@
+"""A read-only HTTP view of one cache, finished or growing. The ordinary reader is its client."""
+
+import hmac
+import ipaddress
+import re
+import socket
+from collections.abc import Callable
+from functools import wraps
+from threading import Lock
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from cachepipe.cache import records
+from cachepipe.cache.ledger import Ledger, in_threads
+from cachepipe.cache.mirror import checked_path
+from cachepipe.cache.records import Counts, FileRecord
+from cachepipe.cache.store import TOKEN_VARIABLE, LocalStore
+from cachepipe.errors import CachepipeError, InputError
+
+_RECORD = re.compile(r"plan\.json|manifest\.json|assets/index\.json|commits/(end|[0-9]{8})\.json")
+_SHARD = re.compile(r"shards/([0-9]{8})-.*")
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+def listen(host: str, port: int, token: str | None) -> tuple[socket.socket, str]:
+    """The bound socket and its URL."""
+    if not token and not _is_loopback(host):
+        raise InputError(
+            f"Other machines could reach {host or 'that address'}, so it needs a bearer token. Put a long random one "
+            f"in {TOKEN_VARIABLE}, here and on the student nodes."
+        )
+    try:
+        server = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port.") from None
+    return server, f"http://{f'[{host}]' if ':' in host else host}:{server.getsockname()[1]}"
+
+
+def serve(ledger: Ledger, server: socket.socket, token: str | None) -> None:
+    """Until SIGTERM or Ctrl-C. There is no access log, so nothing that a client sends is ever written down."""
+    config = uvicorn.Config(
+        application(ledger, token), access_log=False, log_level="error", timeout_graceful_shutdown=5
+    )
+    try:
+        uvicorn.Server(config).run(sockets=[server])
+    except KeyboardInterrupt:  # uvicorn passes the signal on once it has shut down
+        return
+
+
+def application(ledger: Ledger, token: str | None) -> Starlette:
+    view = _View(Ledger(ledger.store, ledger.plan))
+
+    def guarded(endpoint: Callable[[Request], Response]) -> Callable[[Request], Response]:
+        @wraps(endpoint)
+        def answer(request: Request) -> Response:
+            offered = request.headers.get("authorization", "").encode("latin-1")
+            if token and not hmac.compare_digest(offered, f"Bearer {token}".encode()):
+                return PlainTextResponse("This needs a bearer token.", 401, {"WWW-Authenticate": "Bearer"})
+            # Without this, any web page could read the cache by pointing its own name at loopback.
+            if not token and not _is_loopback(request.url.hostname or ""):
+                return PlainTextResponse(f"Set {TOKEN_VARIABLE} to serve under other host names.", 403)
+            try:
+                response = endpoint(request)
+            except CachepipeError as error:
+                response = PlainTextResponse(str(error), 503 if getattr(error, "transient", False) else 422)
+            response.headers.update(_HEADERS)
+            return response
+
+        return answer
+
+    routes = {
+        "/status": lambda _: JSONResponse(view.status()),
+        "/{name:path}": lambda request: view.file(request.path_params["name"]),
+    }
+    return Starlette(routes=[Route(path, guarded(endpoint)) for path, endpoint in routes.items()])
+
+
+class _View:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.store = ledger, ledger.store
+        self._lock = Lock()
+        self._counted: set[int] = set()
+        self._counts = Counts()
+
+    def status(self) -> dict[str, Any]:
+        with self._lock:  # each commit is read once, however often the status is asked for
+            committed = set(self.ledger.committed_units())
+            if not self._counted <= committed:  # a repair has retired some
+                self._counted, self._counts = set(), Counts()
+            commits = in_threads(self.ledger.find_commit, committed - self._counted, self.store)
+            added = Counts.total(commit.counts for commit in commits if commit)
+            self._counted, self._counts = committed, Counts.total([self._counts, added])
+            progress = {"units": self.ledger.units(), "committed_units": len(committed), **self._counts.summary()}
+        return {"complete": self.store.size(records.MANIFEST) is not None, **progress}
+
+    def file(self, name: str) -> Response:
+        """Only a record, or a file that a record lists."""
+        listed = self._listed(name)
+        if (listed or _RECORD.fullmatch(name)) and self.store.size(name) is not None:
+            if isinstance(self.store, LocalStore):
+                return FileResponse(self.store.path(name), media_type="application/octet-stream")
+            if listed is None:
+                return Response(self.store.read(name), media_type="application/json")
+            with checked_path(self.store, listed) as path:
+                return FileResponse(path, media_type="application/octet-stream")
+        return PlainTextResponse("The cache has no such file.", 404)
+
+    def _listed(self, name: str) -> FileRecord | None:
+        record: records.Commit | records.Assets | None = None
+        if match := _SHARD.fullmatch(name):
+            record = self.ledger.find_commit(int(match[1]))
+        elif name.startswith("assets/") and name != records.ASSETS:
+            record = self.ledger.find_assets()
+        return next((file for file in record.files() if file.name == name), None) if record else None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

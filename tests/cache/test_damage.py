@@ -1,0 +1,207 @@
+import json
+import os
+import random
+import time
+
+import pyarrow as pa
+import pytest
+import torch
+
+import cachepipe
+from cachepipe.cache import records
+from cachepipe.cache.ledger import open_ledger
+from cachepipe.cache.reader import UnitReader
+from cachepipe.cache.records import FileRecord
+from cachepipe.config.storage import StorageSettings
+from tests.commands import contents, run
+
+TARGETS = {
+    "table": "shards/00000002-*.arrow",
+    "states": "shards/00000002-*.safetensors",
+    "commit": "commits/00000002.json",
+    "plan": "plan.json",
+    "manifest": "manifest.json",
+    "index": "assets/index.json",
+    "tokenizer": "assets/*/tokenizer.json",
+}
+
+
+def flip(path, seed=0):
+    data, rng = bytearray(path.read_bytes()), random.Random(seed)
+    data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+    path.write_bytes(data)
+
+
+def reseal(path, change):
+    """What a stranger can do: alter a record and give it a right checksum."""
+    fields = json.loads(path.read_text())
+    del fields["checksum"]
+    change(fields)
+    path.write_text(json.dumps({"checksum": records.json_checksum(fields), **fields}))
+
+
+def swap(path):
+    (other,) = path.parent.glob(f"00000001*{path.suffix}")
+    mine = path.read_bytes()
+    path.write_bytes(other.read_bytes())
+    other.write_bytes(mine)
+
+
+HARMS = {
+    "flipped": flip,
+    "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "emptied": lambda path: path.write_bytes(b""),
+    "missing": lambda path: path.unlink(),
+    "swapped": swap,
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "harm"),
+    [(target, harm) for target in TARGETS for harm in HARMS if harm != "swapped" or "2" in TARGETS[target]],
+)
+def test_inspect_and_train_name_a_damaged_file_and_repair_mends_it(target, harm, own_cache, saved, data, tmp_path):
+    expected, (path,) = contents(own_cache), own_cache.glob(TARGETS[target])
+    untouched = set(own_cache.glob("shards/0000000[03]*"))
+    HARMS[harm](path)
+    if (target, harm) == ("manifest", "missing"):
+        assert run("inspect", own_cache)["complete"] is False
+    else:
+        inspected = run("inspect", own_cache, code=1)
+        assert not inspected["ok"] and str(path) in " ".join(inspected["problems"])
+    if harm in ("truncated", "emptied"):
+        assert str(path) in run("inspect", own_cache, quick=True, code=1).out
+    flags = {"student": saved(), "out": tmp_path / "run", "set": {"loss.hidden": "final"}}
+    failure = run("train", manifest=own_cache, code=1, **flags).err
+    assert path.name in failure or (harm == "swapped" and "00000001" in failure)
+
+    run("repair", own_cache, min_age=0)
+    run("cache", teacher=saved(), data=data, out=own_cache, eval_fraction=0.25, hidden="final")
+    assert contents(own_cache) == expected and run("inspect", own_cache)["ok"]
+    assert untouched < set(own_cache.glob("shards/*")) and len(list(own_cache.glob("shards/*"))) == 8
+
+
+def test_a_rerun_does_not_call_a_cache_with_a_missing_shard_done(own_cache, saved, data):
+    next(own_cache.glob("shards/*.arrow")).unlink()
+    ran = run("cache", code=1, teacher=saved(), data=data, out=own_cache, eval_fraction=0.25, hidden="final")
+    assert "is missing" in ran.err and "cachepipe repair" in ran.err
+
+
+@pytest.mark.parametrize("suffix", [".arrow", ".safetensors"])
+def test_damage_after_a_shard_was_opened_is_caught_at_the_read(suffix, own_cache):
+    cache = cachepipe.open_cache(own_cache)
+    cache[0]
+    (path,) = own_cache.glob(f"shards/00000000-*{suffix}")
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(b"rot")
+    with pytest.raises(cachepipe.DamagedCacheError, match=path.name):
+        cache[:6]
+
+
+def test_repair_spares_young_leftovers_and_a_dry_run_removes_nothing(own_cache):
+    young, old = own_cache / "shards/00000001-young.arrow", own_cache / "_tmp/rank_3/gone/old.arrow"
+    for path in (young, old):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"unfinished")
+    (notes := own_cache / "shards/notes.txt").write_text("not ours")
+    for path in (old, notes):
+        os.utime(path, (0, time.time() - 2 * 86400))
+    assert run("repair", own_cache, dry_run=True)["removed"] == ["_tmp/rank_3/gone/old.arrow"] and old.exists()
+    assert run("repair", own_cache)["spared"] == ["shards/00000001-young.arrow"]
+    assert young.exists() and notes.exists() and not old.exists() and run("inspect", own_cache)["complete"]
+
+
+def test_a_damaged_head_does_not_retire_the_units_of_an_exact_cache(saved, data, tmp_path):
+    flags = {"teacher": saved(), "data": data, "out": tmp_path / "cache", "exact": True}
+    run("cache", **flags)
+    flip(next(tmp_path.glob("cache/assets/*/head.safetensors")))
+    assert run("repair", tmp_path / "cache")["retired"] == ["manifest.json", "assets/index.json"]
+    run("cache", **flags)
+    assert run("inspect", tmp_path / "cache")["ok"]
+
+
+def test_a_newer_format_or_codec_is_refused_by_name(own_cache):
+    reseal(own_cache / "plan.json", lambda plan: plan["identity"]["targets"].update(codec="sparse/7"))
+    assert "unknown codec 'sparse/7'" in run("inspect", own_cache, code=2).err
+    reseal(own_cache / "plan.json", lambda plan: plan.update(format=9))
+    assert "has format 9" in run("inspect", own_cache, code=2).err
+
+
+@pytest.mark.parametrize("name", ["../outside.arrow", "shards/../../outside.arrow", "{outside}", "shards/link.arrow"])
+def test_a_strangers_commit_cannot_lead_out_of_the_cache(name, own_cache, tmp_path):
+    outside = next(own_cache.glob("shards/00000000-*.arrow")).rename(tmp_path / "outside.arrow")
+    (own_cache / "shards/link.arrow").symlink_to(outside)
+    reseal(
+        own_cache / "commits/00000000.json",
+        lambda commit: commit["shards"][0]["table"].update(name=name.format(outside=outside)),
+    )
+    with pytest.raises(cachepipe.DamagedCacheError, match=r"not a valid commit|out of the cache"):
+        cachepipe.open_cache(own_cache)[0]
+    run("repair", own_cache, min_age=0)
+    assert outside.exists()
+
+
+@pytest.mark.parametrize("location", ["simplecache::memory://a", "memory://a::zip", "reference://a", "relative/path"])
+def test_a_strangers_manifest_cannot_choose_any_protocol(location, own_cache, tmp_path):
+    copy = (own_cache / "manifest.json").rename(tmp_path / "copy.json")
+    reseal(copy, lambda manifest: manifest.update(location=location))
+    assert "If you trust that" in run("inspect", copy, code=2).err
+
+
+def test_a_strangers_sizes_are_bounded(own_cache):
+    reseal(own_cache / "plan.json", lambda plan: plan.update(units=10**12))
+    assert "not a valid plan" in run("inspect", own_cache, code=1).out
+    os.truncate(own_cache / "plan.json", 2**33)
+    assert "larger than the limit" in run("inspect", own_cache, code=1).out
+
+
+def test_a_shard_with_arrows_own_compression_is_refused_unread(own_cache):
+    (path,) = own_cache.glob("shards/00000000-*.arrow")
+    table = pa.ipc.open_file(path.read_bytes()).read_all()
+    with pa.ipc.new_file(str(path), table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(table)
+    file = FileRecord.of(path, f"shards/{path.name}").model_dump()
+    reseal(own_cache / "commits/00000000.json", lambda commit: commit["shards"][0].update(table=file))
+    with pytest.raises(cachepipe.DamagedCacheError, match="Arrow's compression"):
+        cachepipe.open_cache(own_cache)[0]
+
+
+def test_opening_touches_no_shard_and_no_commit(own_cache):
+    for path in [*own_cache.glob("shards/*"), *own_cache.glob("commits/*")]:
+        path.unlink()
+    assert len(cachepipe.open_cache(own_cache)) == 24
+
+
+@pytest.mark.slow
+def test_a_record_past_4_gib_is_read_correctly(cached, tmp_path):
+    from cachepipe.cache.ledger import adopt_plan, new_plan
+    from cachepipe.cache.store import open_store
+    from cachepipe.cache.writer import Writer
+
+    width, rows = 2**14, 2**12
+    fields = {
+        "targets": records.TargetsRecord(kind="none", vocab_size=9),
+        "hidden": {"0": records.StatesRecord(width=width, codec="fp32/1")},
+    }
+    identity = open_ledger(cached(), StorageSettings()).plan.identity.model_copy(update=fields)
+    ledger = adopt_plan(
+        open_store(str(tmp_path), StorageSettings()), new_plan(identity, unit_rows=17, units=1, order_seed=0)
+    )
+    states = [torch.zeros(1, 1).expand(rows, width)] * 16 + [torch.randn(3, width)]
+    documents = [
+        cachepipe.Document(
+            torch.ones(len(each), dtype=torch.int64), torch.arange(len(each)) > 0, "train", "a", None, {"0": each}
+        )
+        for each in states
+    ]
+    try:
+        with Writer(ledger, rank=0, shard_size=2**33) as writer:
+            writer.add(0, lambda: documents, 0)
+            writer.commit(0, records.Counts(rows=17))
+        (path,) = tmp_path.glob("shards/*.safetensors")
+        assert path.stat().st_size > 2**32
+        assert torch.equal(UnitReader(ledger).entries(0)[16].load().hidden["0"], states[16])
+    finally:
+        for path in tmp_path.glob("shards/*"):
+            path.unlink()

@@ -1,0 +1,134 @@
+import http.client
+import json
+import os
+import shutil
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from cachepipe.cache.records import permutation
+from tests.commands import contents, finish, free_port, metrics, run, start, wait_until
+from tests.student.reference import assert_same_weights
+
+
+@contextmanager
+def serving(folder, port=0, token=None):
+    process = start(
+        "serve", folder, port=port, json=True, env=os.environ | ({"CACHEPIPE_TOKEN": token} if token else {})
+    )
+    try:
+        yield json.loads(process.stdout.readline())["url"], process
+    finally:
+        if process.poll() is None:
+            process.terminate()
+            assert not token or token not in finish(process).err
+
+
+def ask(url, path, method="GET", **headers):
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=30)
+    connection.request(method, path, headers=headers)
+    with connection.getresponse() as response:
+        return response.status, response.read()
+
+
+def held_back(cache, tmp_path, units):
+    """A growing copy of a cache, and the files that it still lacks, in their order of production."""
+    growing = shutil.copytree(cache, tmp_path / "growing")
+    names = [*(f"commits/{unit:08d}.json" for unit in permutation(4, 0)[units:]), "manifest.json"]
+    for name in names:
+        (growing / name).unlink()
+
+    def arrive(name):
+        shutil.copy(cache / name, tmp_path / "arriving").replace(growing / name)
+
+    return growing, names, arrive
+
+
+def test_only_the_caches_files_are_served_and_only_for_reading(own_cache, tmp_path):
+    (tmp_path / "secret.txt").write_text("secret")
+    for name in ("notes.txt", "shards/00000000-uncommitted.arrow", "_tmp/unfinished"):
+        (own_cache / name).write_text("secret")
+    shard = next(own_cache.glob("shards/00000001*.arrow"))
+    with serving(own_cache) as (url, _):
+        assert url.startswith("http://127.0.0.1:") and contents(url) == contents(own_cache)
+        assert ask(url, f"/shards/{shard.name}", Range="bytes=10-19") == (206, shard.read_bytes()[10:20])
+        for path in (
+            "/notes.txt",
+            "/shards/00000000-uncommitted.arrow",
+            "/_tmp/unfinished",
+            "/shards/",
+            "/../secret.txt",
+            "/assets/%2e%2e/%2e%2e/secret.txt",
+        ):
+            assert ask(url, path)[0] == 404
+        assert [ask(url, "/plan.json", method)[0] for method in ("PUT", "DELETE", "HEAD")] == [405, 405, 200]
+        assert ask(url, "/plan.json", Host="other.example")[0] == 403
+        assert "Change --host or --port" in run("serve", own_cache, port=url.rpartition(":")[2], code=2).err
+
+
+def test_a_token_guards_every_route_and_is_needed_beyond_loopback(cached, monkeypatch):
+    assert "CACHEPIPE_TOKEN" in run("serve", cached(), host="0.0.0.0", code=2).err
+    with serving(cached(), token="open-sesame") as (url, _):
+        assert {ask(url, path, Authorization="Bearer wrong")[0] for path in ("/", "/status", "/plan.json")} == {401}
+        assert "CACHEPIPE_TOKEN" in run("inspect", url, code=1).err
+        monkeypatch.setenv("CACHEPIPE_TOKEN", "open-sesame")
+        inspected = run("inspect", url)
+        assert inspected["ok"] and "open-sesame" not in inspected.out + inspected.err
+
+
+def test_the_status_follows_a_growing_cache(cached, tmp_path):
+    growing, names, arrive = held_back(cached(), tmp_path, 1)
+    with serving(growing) as (url, _):
+        status = json.loads(ask(url, "/status")[1])
+        assert (status["complete"], status["committed_units"], status["units"], status["documents"]) == (False, 1, 4, 6)
+        assert run("inspect", url)["committed_units"] == 1
+        for name in names:
+            arrive(name)
+        status = json.loads(ask(url, "/status")[1])
+        assert (status["complete"], status["documents"]) == (True, 24)
+
+
+def test_following_names_the_unit_that_never_came(cached, saved, tmp_path):
+    growing, names, _ = held_back(cached(), tmp_path, 2)
+    flags = {"manifest": growing, "student": saved(seed=1), "out": tmp_path / "run", "steps": 9}
+    assert "--follow" in run("train", code=1, **flags).err
+    assert names[0] in run("train", code=1, follow=True, set={"train.follow_timeout": 0.2}, **flags).err
+
+
+@pytest.mark.parametrize("through_server", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_following_gives_the_weights_of_training_afterwards(through_server, cached, saved, tmp_path):
+    """Through a server, that server is killed in mid-run and started again."""
+    flags = {"student": saved(seed=1), "steps": 14, "batch_tokens": 100, "lr": 0.01, "set": {"train.shuffle_units": 1}}
+    run("train", manifest=cached(), out=tmp_path / "afterwards", **flags)
+    growing, names, arrive = held_back(cached(), tmp_path, 2)
+    out, port, over = tmp_path / "following", free_port(), threading.Event()
+
+    def supply():
+        for name in names:
+            time.sleep(0.3)
+            arrive(name)
+
+    def teacher_node():
+        def started():
+            return (out / "metrics.jsonl").exists() and metrics(out)
+
+        if not through_server:
+            wait_until(started)
+            return supply()
+        with serving(growing, port) as (_, first):
+            wait_until(started)
+            first.kill()
+            first.communicate()
+        supply()
+        with serving(growing, port):
+            over.wait(120)
+
+    (node := threading.Thread(target=teacher_node, daemon=True)).start()
+    try:
+        run("train", manifest=f"http://127.0.0.1:{port}" if through_server else growing, follow=True, out=out, **flags)
+    finally:
+        over.set()
+        node.join(60)
+    assert_same_weights(out, tmp_path / "afterwards")
