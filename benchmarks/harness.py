@@ -3,9 +3,12 @@
 import argparse
 import ctypes
 import gc
+import json
 import platform
 import re
 import statistics
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -17,6 +20,11 @@ def parser(description):
     made.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     made.add_argument("--repeats", type=int, default=5)
     return made
+
+
+def command(*words):
+    """Run a cachepipe command as a user would, and give its JSON."""
+    return json.loads(subprocess.check_output([sys.executable, "-m", "cachepipe", *map(str, words), "--json"]))
 
 
 def compute_dtype(device):

@@ -1,0 +1,59 @@
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+import cachepipe
+from cachepipe.cache.ledger import open_ledger
+from cachepipe.config.recipe import load_recipe
+from cachepipe.models.decoder import Decoder
+from cachepipe.student.batches import Batcher
+from cachepipe.student.feed import CacheFeed
+from cachepipe.student.order import Joined
+from cachepipe.student.run import lessons_for
+
+
+def steps(folders, position=None, done=0, **train):
+    """Each step, with its documents' names in place of micro-batches."""
+    recipe = load_recipe(flags={f"train.{key}": value for key, value in train.items()})
+    ledgers = [open_ledger(folder, recipe.storage) for folder in folders]
+    feed = CacheFeed(recipe, ledgers, lessons_for(ledgers, recipe), None, None)
+    return list(
+        feed.steps(lambda items: [(item.source, item.tokens, item.caches) for item in items], position or {}, done)
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_each_epoch_takes_each_document_once_and_resumes_anywhere(seed, cached):
+    rng = random.Random(seed)
+    cache = cached(unit_rows=rng.choice([1, 6]))
+    settings = {"seed": seed, "epochs": 3, "batch_tokens": rng.randint(1, 500), "shuffle_units": rng.randint(1, 5)}
+    whole = steps([cache], **settings)
+    epochs = [[name for step in whole if step.epoch == epoch for name, *_ in step.micro_batches] for epoch in range(3)]
+    wanted = sorted(doc.source for doc in cachepipe.open_cache(cache) if doc.split == "train")
+    assert all(sorted(epoch) == wanted for epoch in epochs) and len(set(map(tuple, epochs))) == 3
+    assert sum(step.ends_epoch for step in whole) == 3
+    for step in whole:
+        assert step.tokens - step.micro_batches[-1][1] < settings["batch_tokens"]
+        assert step.tokens >= settings["batch_tokens"] or step.ends_epoch
+    for done in {rng.randrange(1, len(whole)), *(n for n, step in enumerate(whole, 1) if step.ends_epoch)}:
+        assert steps([cache], whole[done - 1].position, done, **settings) == whole[done:]
+
+
+def test_the_order_does_not_depend_on_shards_or_on_how_the_length_is_given(cached):
+    by_epochs = steps([cached()], epochs=2, batch_tokens=200)
+    by_steps = steps([cached(shard_size=9000)], steps=len(by_epochs), batch_tokens=200)
+    assert [step.micro_batches for step in by_steps] == [step.micro_batches for step in by_epochs]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 30])
+def test_ranks_divide_a_step_and_have_equally_many_micro_batches(ranks, cached):
+    items = list(Joined({0: open_ledger(cached(), load_recipe().storage)}).in_production_order(held_out=None))
+    padded = SimpleNamespace(layout="padded", _shared_length=lambda: 10**6)
+    grouping = partial(Decoder.batches, padded, budget=200)
+    shares = [Batcher(grouping, rank, ranks)(items) for rank in range(ranks)]
+    assert len({len(share) for share in shares}) == 1
+    assert sorted(name for share in shares for batch in share for name in batch.sources) == sorted(
+        item.source for item in items
+    )
