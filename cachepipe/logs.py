@@ -49,7 +49,7 @@ def progress(name: str, *, total: int | None, unit: str = "tok", initial: int = 
         total=total,
         initial=initial,
         unit=unit,
-        unit_scale=unit != "step",
+        unit_scale=unit not in ("step", "row"),
         smoothing=0.1,
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,

@@ -6,6 +6,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Generic, TypeVar
 
@@ -25,16 +26,18 @@ def run_workers(work: Callable[[int], Result], count: int) -> Result:
         return work(0)
     readers, writers = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
     child = _Child(work, writers, max(1, torch.get_num_threads() // count), logging.getLogger("cachepipe").level)
-    # A terminal sends Ctrl-C to the whole group. The workers inherit this and leave it to us to pass on.
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        processes = torch.multiprocessing.spawn(child, nprocs=count, join=False).processes  # type: ignore[attr-defined, no-untyped-call]
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    for writer in writers:
-        writer.close()
+    processes: list[Any] = []
     try:
         with deferring_signals():
+            # A terminal sends Ctrl-C to the whole group. The workers inherit this mask, and leave it to us to pass on.
+            resource_tracker.ensure_running()  # starting it would undo the mask
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                processes += torch.multiprocessing.spawn(child, nprocs=count, join=False).processes  # type: ignore[attr-defined, no-untyped-call]
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            for writer in writers:
+                writer.close()
             result: Result = _collect(list(readers), processes)
             return result
     finally:
@@ -51,9 +54,7 @@ def _collect(readers: list[Connection], processes: list[Any]) -> Any:
     passed_on = False
     while waiting := [reader for index, reader in enumerate(readers) if index not in results]:
         if stop_requested() and not passed_on:
-            passed_on = True
-            for process in processes:
-                process.terminate()
+            passed_on = _stop_all(processes)
         for reader in wait(waiting, timeout=0.2):
             assert isinstance(reader, Connection)
             index = readers.index(reader)
@@ -67,11 +68,22 @@ def _collect(readers: list[Connection], processes: list[Any]) -> Any:
                     f"Worker {index} died with exit code {processes[index].exitcode} (-9 often means that memory ran "
                     "out). Run the same command to resume."
                 ) from None
-            if isinstance(results[index], CachepipeError):
+            if isinstance(results[index], StoppedError):
+                passed_on = passed_on or _stop_all(processes)  # and wait: they may be in the middle of a commit
+            elif isinstance(results[index], CachepipeError):
                 raise results[index]
     for process in processes:
         process.join(_GRACE_SECONDS)
+    for _, result in sorted(results.items()):
+        if isinstance(result, StoppedError):
+            raise result
     return results[0]
+
+
+def _stop_all(processes: list[Any]) -> bool:
+    for process in processes:
+        process.terminate()
+    return True
 
 
 class _Child(Generic[Result]):

@@ -42,7 +42,7 @@ def write_assets(
         scratch.mkdir(parents=True)
         save_tokenizer(scratch)
         tokenizer = [place(path) for path in sorted(scratch.iterdir()) if path.is_file() and path.suffix != ".py"]
-        assets = Assets(plan=ledger.plan.id, tokenizer=tokenizer)
+        assets = Assets(plan=ledger.plan.id, plan_copy=ledger.plan, tokenizer=tokenizer)
         if head is not None:
             head_file = place_tensors("head.safetensors", weight=head.weight, bias=head.bias)
             embeddings_file = None

@@ -81,6 +81,8 @@ class Ledger:
         """Waits for the unit of a growing cache. None if it lies past the end of the stream."""
 
         def look() -> tuple[Commit | None] | None:
+            if self.manifest and unit >= len(self.manifest.unit_documents):
+                return (None,)
             if found := self.find_commit(unit):
                 return (found,)
             return (None,) if (units := self.units()) is not None and unit >= units else None

@@ -2,13 +2,14 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cachepipe.cache.records import FileRecord, damaged, file_checksum
 from cachepipe.cache.store import LocalStore, RemoteStore, Store
-from cachepipe.errors import DamagedCacheError
+from cachepipe.errors import CachepipeError, DamagedCacheError
 
 
 @contextmanager
@@ -79,19 +80,31 @@ def _discard(path: Path) -> None:
 
 
 def _make_room(path: Path, size: int, limit: int) -> None:
-    """Drop the copies used longest ago. Each lock file holds its copy's size, so downloads under way count too."""
+    """Each lock file holds its copy's size, so downloads under way count too. `total` is never below their sum."""
     path.unlink(missing_ok=True)  # never write into a file that another process has mapped
-    with _locked(path.with_name("room")):
+    if size > shutil.disk_usage(path.parent).free + limit:
+        raise CachepipeError(f"A file of {size} bytes does not fit in {path.parent}. Set storage.local_dir.")
+    tally = path.with_name("total")
+    with _locked(tally):
         path.with_suffix(".lock").write_text(str(size))
-        copies = []
-        for lock in path.parent.glob("*.lock"):
-            with suppress(FileNotFoundError, ValueError):
-                copy = lock.with_suffix("")
-                copies.append(((copy if copy.exists() else lock).stat().st_mtime, int(lock.read_text()), copy))
-        excess = sum(size for _, size, _ in copies) - limit
-        for _, copy_size, copy in sorted(copies):
-            if excess <= 0:
-                break
-            with suppress(BlockingIOError), _locked(copy, wait=False):
-                _discard(copy)
-                excess -= copy_size
+        total = limit + 1
+        with suppress(FileNotFoundError, ValueError):
+            total = int(tally.read_text()) + size
+        tally.write_text(str(_evict(path.parent, limit) if total > limit else total))
+
+
+def _evict(folder: Path, limit: int) -> int:
+    """Drop the copies used longest ago, and a tenth more than is needed so that scans are rare. Gives the new total."""
+    copies = []
+    for lock in folder.glob("*.lock"):
+        with suppress(FileNotFoundError, ValueError):
+            copy = lock.with_suffix("")
+            copies.append(((copy if copy.exists() else lock).stat().st_mtime, int(lock.read_text()), copy))
+    total = sum(size for _, size, _ in copies)
+    for _, size, copy in sorted(copies) if total > limit else []:
+        if total <= 0.9 * limit:
+            break
+        with suppress(BlockingIOError), _locked(copy, wait=False):
+            _discard(copy)
+            total -= size
+    return total

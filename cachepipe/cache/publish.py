@@ -7,9 +7,11 @@ from cachepipe.cache.records import Manifest, seal, unseal
 from cachepipe.errors import CachepipeError, InputError
 
 
-def publishing_path(given: Path, location: str) -> Path:
+def publishing_path(given: str, location: str) -> Path:
     """The file for this cache's manifest. It may replace only an earlier manifest of the same place."""
-    path = given.expanduser()
+    if "://" in given:
+        raise InputError("--publish takes a local file or folder. A remote cache has its manifest already.")
+    path = Path(given).expanduser()
     if path.suffix != ".json":
         path /= f"{location.rpartition('/')[2]}.json"
     if path.exists():
@@ -22,7 +24,7 @@ def publishing_path(given: Path, location: str) -> Path:
     return path
 
 
-def publish(manifest: Manifest, given: Path) -> Path:
+def publish(manifest: Manifest, given: str) -> Path:
     path = publishing_path(given, manifest.location)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")

@@ -169,6 +169,13 @@ class Commit(Record):
     shards: list[ShardRecord]
     counts: Counts
 
+    @model_validator(mode="after")
+    def _own_files(self) -> Self:
+        names = [file.name for file in self.files()]
+        if len(set(names)) < len(names) or not all(name.startswith(f"shards/{self.unit:08d}-") for name in names):
+            raise ValueError("it lists a file twice, or one that is not its unit's")
+        return self
+
     def files(self) -> list[FileRecord]:
         return [file for shard in self.shards for file in (shard.table, shard.states) if file]
 
@@ -182,6 +189,7 @@ class End(Record):
 
 class Assets(Record):
     plan: str
+    plan_copy: Plan  # so that a cache without a manifest can get its plan back
     tokenizer: list[FileRecord]
     head: FileRecord | None = None
     embeddings: FileRecord | None = None  # the same file as `head` when the two are tied

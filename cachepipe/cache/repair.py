@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from cachepipe.cache import records
 from cachepipe.cache.ledger import Ledger, in_threads, read_record
-from cachepipe.cache.records import Manifest, Plan, seal
+from cachepipe.cache.records import Assets, Commit, Manifest, Plan, seal
 from cachepipe.cache.store import Store
 from cachepipe.cache.verify import verify
-from cachepipe.errors import DamagedCacheError
+from cachepipe.errors import DamagedCacheError, InputError
 
 # Whatever else somebody keeps in a cache's folder is not ours to delete.
 _OURS = re.compile(
@@ -26,17 +26,23 @@ class Repair:
     spared: list[str]  # such files that are too young, since a worker may be about to commit them
 
 
-def repair(store: Store, *, min_age_seconds: float, dry_run: bool = False) -> Repair:
+def repair(store: Store, *, min_age_seconds: float, dry_run: bool = False, force: bool = False) -> Repair:
+    store.require_writable_protocol()
     restored = _restore_plan(store, dry_run=dry_run)
     if restored and dry_run:
         return Repair(restored, [], [], [])
     findings = verify(store, quick=False)
     if findings.ledger is None:
         raise DamagedCacheError(
-            f"{store.place(records.PLAN)} is damaged, and there is no manifest to restore it from. Put back a copy of "
-            f"either as {store.place(records.MANIFEST)} or {records.PLAN}, and repair again."
+            f"{store.place(records.PLAN)} is damaged, and the cache has no copy of it. Put back a copy of "
+            f"it or of {records.MANIFEST}, and repair again."
         )
-    store.require_writable_protocol()
+    lost = len({name for name in findings.retire if name.startswith("commits/")})
+    if lost > max(1, findings.committed_units / 2) and not (force or dry_run):
+        raise InputError(
+            f"{lost} of the {findings.committed_units} units look damaged, as they do in a copy that is not finished "
+            "or on a disk that is not mounted. Nothing was removed. If they are really lost, repair with --force."
+        )
     growing = Ledger(store, findings.ledger.plan)
     # The manifest goes first: it must never promise a unit that is gone.
     retired = list(dict.fromkeys([records.MANIFEST, *findings.retire])) if findings.retire else []
@@ -66,12 +72,22 @@ def repair(store: Store, *, min_age_seconds: float, dry_run: bool = False) -> Re
 
 
 def _restore_plan(store: Store, *, dry_run: bool) -> list[str]:
-    with suppress(DamagedCacheError):
-        if read_record(store, Plan, records.PLAN):
-            return []
-    with suppress(DamagedCacheError):
-        if manifest := read_record(store, Manifest, records.MANIFEST):
+    """The manifest and the assets' index each hold a copy. The commits say which plan is the cache's own."""
+
+    def intact(kind: type[records.Kind], name: str) -> records.Kind | None:
+        with suppress(DamagedCacheError):
+            return read_record(store, kind, name)
+        return None
+
+    plan, manifest = intact(Plan, records.PLAN), intact(Manifest, records.MANIFEST)
+    assets = intact(Assets, records.ASSETS)
+    commits = (intact(Commit, name) for name in sorted(store.listing("commits")))
+    wanted = next((commit.plan for commit in commits if commit), plan and plan.id)
+    if plan and plan.id == wanted:
+        return []
+    for copy in (manifest and manifest.plan, assets and assets.plan_copy):
+        if copy and wanted in (None, copy.id):
             if not dry_run:
-                store.replace(records.PLAN, seal(manifest.plan))
-            return [f"{store.place(records.PLAN)} is damaged or missing; the manifest holds a copy."]
+                store.replace(records.PLAN, seal(copy))
+            return [f"{store.place(records.PLAN)} is damaged, missing or another cache's; a copy takes its place."]
     return []

@@ -27,7 +27,14 @@ _FIRST_CONTACT_SECONDS = 10  # a store that has never answered is more likely mi
 
 def open_store(url: str, settings: StorageSettings, *, named_by_user: bool = True) -> "Store":
     if "://" not in url or url.startswith("file://"):
-        return LocalStore(Path(url.removeprefix("file://")).expanduser(), settings)
+        return LocalStore(Path(os.path.expanduser(url.removeprefix("file://"))), settings)  # noqa: PTH111
+    # The URL is not repeated in these messages, since it may hold a secret.
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise InputError("The cache's URL is malformed. Write it as protocol://host/path.") from None
+    if parts.query or parts.fragment or (":" in parts.netloc and "@" in parts.path):
+        raise InputError("A cache's URL cannot hold a query or a secret with a slash. Put them in storage.options.")
     return RemoteStore(url, settings, named_by_user=named_by_user)
 
 
@@ -100,15 +107,18 @@ class Store(ABC):
 
 class LocalStore(Store):
     def __init__(self, root: Path, settings: StorageSettings) -> None:
-        self.root = root.resolve()
+        self.root = Path(os.path.realpath(root))
         self.location = str(self.root)
         self.settings = settings
 
     def path(self, name: str) -> Path:
-        path = (self.root / name).resolve()
+        path = Path(os.path.realpath(self.root / name))
         if not path.is_relative_to(self.root):
-            raise damaged(self.place(name), "is a link that leads out of the cache")
-        if path.exists() and not path.is_file():
+            raise InputError(
+                f"{self.place(name)} leads out of the cache through a link, which is never followed. Put the file "
+                "itself there, or mount its folder there."
+            )
+        if os.path.lexists(path) and not path.is_file():
             raise damaged(self.place(name), "is not a plain file")
         return path
 

@@ -99,8 +99,9 @@ def inspect(recipe: "Recipe", manifest: str, quick: bool, number: int | None) ->
     help="Spare uncommitted files younger than this: a running worker may be about to commit them.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
+@click.option("--force", is_flag=True, help="Go on even if most units would be retired.")
 @with_recipe
-def repair(recipe: "Recipe", manifest: str, min_age: float, dry_run: bool) -> Outcome:
+def repair(recipe: "Recipe", manifest: str, min_age: float, dry_run: bool, force: bool) -> Outcome:
     """Retire damaged units and leftover files. `cachepipe cache` then rebuilds only what is missing.
 
     \b
@@ -118,7 +119,7 @@ def repair(recipe: "Recipe", manifest: str, min_age: float, dry_run: bool) -> Ou
         raise InputError(
             f"Repair deletes files, so name the cache itself and not a copy of its manifest: {store.location}"
         )
-    done = repairs.repair(store, min_age_seconds=min_age * 3600, dry_run=dry_run)
+    done = repairs.repair(store, min_age_seconds=min_age * 3600, dry_run=dry_run, force=force)
     verb = "Would remove" if dry_run else "Removed"
     lines = [problem.partition(". Restore")[0] for problem in done.problems] or ["Nothing is damaged."]
     lines += [f"{verb} {name}" for name in (*done.retired, *done.removed)]

@@ -70,5 +70,14 @@ def demo(out: str, as_json: bool) -> None:
     show(Outcome(result, f"{text}Held-out KL: {before:.3f} before, {after:.3f} after"), as_json=as_json)
 
 
-for command in (caches.cache, caches.inspect, students.train, students.evaluate, caches.serve, caches.repair):
+for command in (
+    caches.cache,
+    caches.inspect,
+    students.train,
+    students.evaluate,
+    students.sample,
+    students.rounds,
+    caches.serve,
+    caches.repair,
+):
     main.add_command(command)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cachepipe.cli.options import Outcome, setting, stacked, student_flag, table, with_recipe
+from cachepipe.cli.options import Outcome, data_flags, setting, stacked, student_flag, table, teacher_flag, with_recipe
 
 if TYPE_CHECKING:
     from cachepipe.config.recipe import Recipe
@@ -101,6 +101,62 @@ def evaluate(
     against = "the live teacher" if teacher else "the cache"
     rows["measured on"] = f"{result['loss_tokens']:,} loss tokens (--split {split}), against {against}"
     return Outcome(result, table(rows))
+
+
+_new_tokens_flag = setting("--max-new-tokens", "sample.max_new_tokens", "The longest reply. [256]", type=int)
+
+
+@click.command()
+@student_flag
+@data_flags
+@setting("--out", "sample.out", "The JSON Lines file to write.", metavar="FILE")
+@_new_tokens_flag
+@setting("--temperature", "sample.temperature", "0 is greedy. [1]", type=float)
+@setting("--batch-size", "sample.batch_size", "Prompts that are answered together. [16]", type=int)
+@setting("--seed", "sample.seed", "Seeds the replies. [0]", type=int)
+@with_recipe
+def sample(recipe: "Recipe") -> Outcome:
+    """Have a model answer prompts, and write the token ids and masks for `cache`. Running it again resumes.
+
+    \b
+    Examples:
+      cachepipe sample --student runs/chats/final --data prompts.jsonl --out answers.jsonl
+      cachepipe cache --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data answers.jsonl --exact --out caches/answers
+    """
+    from cachepipe.student import sampling
+
+    result = sampling.sample(recipe)
+    rows = {
+        "file": result["out"],
+        "replies": f"{result['documents']:,}, of which {result['unfinished']:,} ran into the length limit",
+        "tokens": f"{result['tokens']:,}, of which {result['loss_tokens']:,} were sampled",
+        "dropped": ", ".join(f"{reason}: {count:,}" for reason, count in result["dropped"].items()) or "none",
+    }
+    return Outcome(result, table(rows))
+
+
+@click.command()
+@teacher_flag
+@student_flag
+@data_flags
+@setting("--rounds", "rounds.rounds", "How many rounds to run. [100]", type=int)
+@setting("--prompts", "rounds.prompts", "Prompts in a round. [32]", type=int)
+@setting("--steps-per-round", "rounds.steps", "1 is fully on-policy. [1]", type=int)
+@setting("--fixed-share", "rounds.fixed_share", "The share of rows that keep their own reply. [0]", type=float)
+@_new_tokens_flag
+@_training_flags
+@with_recipe
+def rounds(recipe: "Recipe") -> Outcome | None:
+    """Train on the student's own replies: sample, cache and train in turn. Running it again resumes.
+
+    \b
+    Example:
+      cachepipe rounds --teacher HuggingFaceTB/SmolLM2-360M-Instruct --student HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --data prompts.jsonl --loss reverse_kl --rounds 200 --out runs/on-policy
+    """
+    from cachepipe.rounds.run import run_rounds
+
+    return _trained(run_rounds(recipe))
 
 
 def _figure(figures: dict[str, Any], name: str) -> str | None:

@@ -227,3 +227,9 @@ class RoundsSettings(Section):
     """The most held-out prompts that an evaluation answers."""
     sparse: bool = False
     """Use the sparse targets that `[cache]` describes, in place of exact ones."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps > self.prompts:
+            raise ValueError("a round needs at least as many prompts as steps")
+        return self

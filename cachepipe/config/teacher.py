@@ -8,7 +8,7 @@ from cachepipe.config.base import Names, Section
 
 Dtype = Literal["auto", "fp32", "bf16"]
 StateDtype = Literal["bf16", "int8", "fp32"]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Seed = Annotated[int, Field(ge=0, lt=2**62)]
 MAX_TOP_K = 4096
 
 
@@ -102,8 +102,6 @@ class CacheSettings(Section):
             self.refuse_changed("exact", "hidden", "top_k", "tail", "temperature", because="with tokens_only")
         if self.exact:
             self.refuse_changed("top_k", "tail", because="with exact, which keeps the whole distribution")
-        else:
-            self.refuse_changed("exact_dtype", because="without exact")
         if not self.hidden:
             self.refuse_changed("hidden_dtype", because="without hidden")
         if self.like:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from cachepipe.config.data import FieldNames
+from cachepipe.config.rendering import FieldNames
 from cachepipe.data.rows import BadRowError, Row
 from cachepipe.data.shapes import list_fields, read_record
 from cachepipe.errors import InputError, first_line

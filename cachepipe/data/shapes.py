@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cachepipe.config.data import FieldNames
+from cachepipe.config.rendering import FieldNames
 from cachepipe.data.messages import read_chat, read_text
 from cachepipe.data.rows import BadRowError, Chat, Content, Message, Text, Tokens
 

@@ -1,12 +1,16 @@
 """Finding the parts of a model, whatever its architecture."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
+from cachepipe.config.data import DataSettings
 from cachepipe.errors import InputError
-from cachepipe.models.loading import Model
+from cachepipe.models.loading import Model, ModelSource
+
+log = logging.getLogger(__name__)
 
 
 def text_config(model: Model) -> Any:
@@ -78,3 +82,22 @@ def require_positions(limit: tuple[int | None, bool], longest: int, name: str) -
             f"A document has {longest} tokens, and {name} has only {positions} positions. "
             f"Make the cache with --max-length {positions}."
         )
+
+
+def fit_length(data: DataSettings, *models: ModelSource) -> DataSettings:
+    """The default length gives way to a model with fewer positions; one that the user chose does not."""
+    chosen = "max_length" in data.model_fields_set
+    for model in models:
+        limit, is_hard = position_limit(model.skeleton)
+        if limit is None or data.max_length <= limit:
+            continue
+        if not chosen:
+            log.info("%s has %d positions, so that is the longest document.", model.name, limit)
+            data = data.model_copy(update={"max_length": limit})
+        elif is_hard:
+            raise InputError(
+                f"--max-length is {data.max_length}, and {model.name} has only {limit} positions. Lower it."
+            )
+        else:
+            log.warning("--max-length is %d, and %s was made for %d tokens.", data.max_length, model.name, limit)
+    return data

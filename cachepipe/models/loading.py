@@ -89,10 +89,16 @@ class ModelSource:
         if self.folder is None:
             return f"revision {self.revision}"
         digest = xxhash.xxh3_128()
-        settings = json.loads(self.config.to_json_string(use_diff=False) if self.adapter_base else self._config_text())
-        settings.pop("transformers_version", None)
-        digest.update(json.dumps(settings, sort_keys=True).encode())
-        for path in sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("*model*.bin")):
+        _ = self.config  # it says so if this is no model
+        named = Path(self.name).expanduser()
+        for path in (named if _is_config(named) else self.folder / "config.json", self.folder / "adapter_config.json"):
+            settings = json.loads(path.read_bytes()) if path.exists() else {}
+            settings.pop("transformers_version", None)
+            digest.update(json.dumps(settings, sort_keys=True).encode())
+        if self.adapter_base not in (None, self._place):
+            digest.update(ModelSource(str(self.adapter_base), self.role, self.settings).fingerprint.encode())
+        weights = sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("*model*.bin"))
+        for path in weights + sorted(self.folder.glob("*.py") if self.settings.trust_remote_code else []):
             with path.open("rb") as file:
                 while block := file.read(2**22):
                     digest.update(block)
@@ -105,7 +111,8 @@ class ModelSource:
     def tokenizer(self) -> Any:
         trust = self.settings.trust_remote_code
         if self.settings.tokenizer:
-            return load_tokenizer(self.settings.tokenizer, role=self.role, trust_remote_code=trust)
+            revision = None if self.settings.model else self.settings.revision
+            return load_tokenizer(self.settings.tokenizer, role=self.role, revision=revision, trust_remote_code=trust)
         if self.has_tokenizer():
             return load_tokenizer(self._place, role=self.role, revision=self.revision, trust_remote_code=trust)
         if self.adapter_base:
@@ -146,10 +153,6 @@ class ModelSource:
     @property
     def _place(self) -> str:
         return str(self.folder or self.name)
-
-    def _config_text(self) -> bytes:
-        path = Path(self.name).expanduser()
-        return (path if _is_config(path) else path / "config.json").read_bytes()
 
     def _options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"trust_remote_code": self.settings.trust_remote_code}

@@ -126,7 +126,7 @@ class CacheFeed:
             while taken() - start < train.batch_tokens and epoch() == current:
                 items.append(next_walk(walks, self._weights).take())
             done += 1
-            ends_epoch = epoch() > current
+            ends_epoch = done != train.steps and epoch() > current  # the last step must not wait for more data
             after = {"cursors": [astuple(walk.cursor) for walk in walks]}
             yield Step(batcher(items), taken() - start, progress, after, current, ends_epoch)
 

@@ -61,6 +61,15 @@ class Joined:
         for unit in self.lead.plan.production_order(self.lead.units() or units or 0)[:units]:
             yield from self.items(unit, held_out=held_out) or []
 
+    def check_upfront(self) -> None:
+        """Caches that were made from the same things are checked as they are read. Others are walked through now."""
+        ledgers = [reader.ledger for reader in self._readers.values()]
+        origins = [ledger.plan.identity.comparable() for ledger in ledgers]
+        keys = ("sources", "data", "template", "tokenizer")
+        if any(origin[key] != origins[0][key] for origin in origins for key in keys):
+            for unit in range(max(len(ledger.finished().unit_documents) for ledger in ledgers)):
+                self.items(unit, held_out=None)
+
     def _require_same(self, unit: int, entries: Sequence[Entry | None]) -> None:
         if len({entry and (int(entry.shard.content_hashes[entry.row]), entry.held_out) for entry in entries}) > 1:
             places = ", ".join(
@@ -106,6 +115,8 @@ class Walk:
             cursor = self.cursor
             if self._items is not None:
                 cursor = replace(cursor, window=cursor.window + 1, offset=0)
+            if self._ahead and self._ahead.done() and self._ahead.exception():
+                self._ahead = None  # it gave up before anybody needed it; the unit or the server may be there by now
             self._items = self._ahead.result() if self._ahead else self._load(cursor.epoch, cursor.window)
             self._ahead = None
             if self._items is None:

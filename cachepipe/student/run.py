@@ -22,6 +22,7 @@ from cachepipe.student.folder import RunFolder, replace_text, run_identity
 from cachepipe.student.journal import Journal, logging_to_file, require_trackers
 from cachepipe.student.lessons import Lesson, check_combination, plan_lessons
 from cachepipe.student.loop import Loop
+from cachepipe.student.order import Joined
 from cachepipe.student.ranks import Ranks, launch
 from cachepipe.student.trainer import Trainer
 
@@ -56,12 +57,15 @@ def train(recipe: Recipe) -> dict[str, Any] | None:
     for ledger in extra if settings.follow else ledgers + extra:
         ledger.finished()
     lessons = lessons_for(ledgers, recipe)
+    if settings.combine == "join" and not settings.follow:
+        Joined(dict(enumerate(ledgers))).check_upfront()
     if separate_eval:
         plan_lessons(
             [separate_eval.plan.identity], [separate_eval.store.location], _eval_loss(recipe, separate_eval), None
         )
     tokenizer = checked_tokenizer(source, ledgers + extra, may_borrow=recipe.student.random_init)
-    _adopt_template(tokenizer, ledgers[0])
+    if ledgers[0].plan.identity.template:
+        adopt_template(tokenizer, cached_tokenizer(ledgers[0]).chat_template)
 
     identity = run_identity(
         recipe,
@@ -159,12 +163,9 @@ def _eval_loss(recipe: Recipe, ledger: Ledger) -> LossSettings:
     return LossSettings(temperature=None if ledger.plan.identity.targets.kind == "none" else recipe.loss.temperature)
 
 
-def _adopt_template(tokenizer: Any, ledger: Ledger) -> None:
+def adopt_template(tokenizer: Any, template: object) -> None:
     """A student that learns chats must be prompted as they were rendered."""
-    if ledger.plan.identity.template is None:
-        return
-    template = cached_tokenizer(ledger).chat_template
     if not tokenizer.chat_template:
         tokenizer.chat_template = template
     elif template and tokenizer.chat_template != template:
-        log.warning("The student keeps its own chat template, but any chats in the cache were rendered with another.")
+        log.warning("The student keeps its own chat template, but any chats that it learns were rendered with another.")

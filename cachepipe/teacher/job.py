@@ -16,15 +16,14 @@ from cachepipe.cache.ledger import Ledger, existing_cache, new_plan, nothing_kep
 from cachepipe.cache.records import Identity, Origin, Plan, TargetsRecord, TeacherRecord
 from cachepipe.cache.shard import state_bytes
 from cachepipe.cache.store import Store, open_store
-from cachepipe.config.data import DataSettings
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.data.corpus import open_corpus
 from cachepipe.documents import Rendered
 from cachepipe.errors import InputError
-from cachepipe.models.anatomy import head_layer, position_limit, tap_widths
+from cachepipe.models.anatomy import fit_length, head_layer, tap_widths
 from cachepipe.models.devices import DTYPE_NAMES, compute_dtype
-from cachepipe.models.loading import ModelSource, load_tokenizer
+from cachepipe.models.loading import ModelSource
 from cachepipe.models.vocabulary import id_range, require_same_ids, vocabulary_fingerprint
 from cachepipe.teacher.placement import Placement, place
 from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource
@@ -56,7 +55,7 @@ def prepare(recipe: Recipe) -> Job:
     existing = existing_cache(store)
     placement = place(recipe.teacher, cache)
     model = _model_source(recipe, existing)
-    tokenizer = model.tokenizer() if model else load_tokenizer(str(recipe.teacher.tokenizer), role="teacher")
+    tokenizer = (model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)).tokenizer()
     teacher = None if cache.tokens_only else model
     identity = describe(teacher, tokenizer, cache, placement.workers[0][0])
 
@@ -69,7 +68,7 @@ def prepare(recipe: Recipe) -> Job:
         # Joined caches are walked together, so they keep one order of production.
         unit_rows, order_seed = like.plan.unit_rows, like.plan.order_seed
     else:
-        data = fit_length(recipe.data, model)
+        data = fit_length(recipe.data, model) if model else recipe.data
         if identity.targets.sparse and data.max_length * (cache.top_k + 1) > MAX_ENTRIES:
             raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
         source = units = CorpusUnits(open_corpus(data), tokenizer, data)
@@ -106,6 +105,8 @@ def describe(teacher: ModelSource | None, tokenizer: Any, cache: CacheSettings, 
     widths = tap_widths(teacher.skeleton, cache.hidden, role="teacher")
     fields["hidden"] = {tap: {"width": width, "codec": f"{cache.hidden_dtype}/1"} for tap, width in widths.items()}
     fields["targets"] = {"vocab_size": min(id_range(vocabulary), head.out_features), "temperature": cache.temperature}
+    if not cache.exact and "exact_dtype" in cache.changed():
+        raise InputError("cache.exact_dtype has no effect without --exact. Leave it out.")
     if cache.exact:
         fields["targets"] |= {"kind": "exact", "width": head.in_features, "codec": f"{cache.exact_dtype}/1"}
     else:
@@ -115,20 +116,6 @@ def describe(teacher: ModelSource | None, tokenizer: Any, cache: CacheSettings, 
         name=teacher.name, fingerprint=teacher.fingerprint, dtype=dtype, revision=teacher.revision
     )
     return Identity(**fields)
-
-
-def fit_length(data: DataSettings, model: ModelSource | None) -> DataSettings:
-    """The default length gives way to a model with fewer positions; one that the user chose does not."""
-    limit, is_hard = position_limit(model.skeleton) if model else (None, False)
-    if model is None or limit is None or data.max_length <= limit:
-        return data
-    if "max_length" not in data.model_fields_set:
-        log.info("%s has %d positions, so that is the longest document.", model.name, limit)
-        return data.model_copy(update={"max_length": limit})
-    if is_hard:
-        raise InputError(f"--max-length is {data.max_length}, and {model.name} has only {limit} positions. Lower it.")
-    log.warning("--max-length is %d, and %s was made for %d tokens.", data.max_length, model.name, limit)
-    return data
 
 
 def _model_source(recipe: Recipe, existing: Ledger | None) -> ModelSource | None:

@@ -3,7 +3,6 @@
 import logging
 from functools import partial
 from multiprocessing.sharedctypes import RawArray
-from pathlib import Path
 from typing import Any
 
 from cachepipe.cache import records
@@ -30,7 +29,7 @@ def build_cache(recipe: Recipe) -> dict[str, Any]:
         if findings.problems and not retired:
             raise DamagedCacheError(findings.problems[0])
     if recipe.cache.publish:
-        publishing_path(Path(recipe.cache.publish), job.store.location)
+        publishing_path(recipe.cache.publish, job.store.location)
     if job.existing and job.existing.manifest:
         log.info("The cache at %s is already done.", job.store.location)
         ledger = job.existing
@@ -39,7 +38,7 @@ def build_cache(recipe: Recipe) -> dict[str, Any]:
         ledger = ledger_of(job.store).finish()
     manifest = ledger.finished().model_copy(update={"location": job.store.location})
     if recipe.cache.publish:
-        log.info("Published the manifest as %s", publish(manifest, Path(recipe.cache.publish)))
+        log.info("Published the manifest as %s", publish(manifest, recipe.cache.publish))
     return {**manifest.counts.summary(), "complete": True, "location": job.store.location}
 
 

@@ -128,17 +128,19 @@ def test_a_newer_format_or_codec_is_refused_by_name(own_cache):
     assert "has format 9" in run("inspect", own_cache, code=2).err
 
 
-@pytest.mark.parametrize("name", ["../outside.arrow", "shards/../../outside.arrow", "{outside}", "shards/link.arrow"])
+@pytest.mark.parametrize(
+    "name", ["../outside.arrow", "shards/../../outside.arrow", "{outside}", "shards/00000000-link.arrow"]
+)
 def test_a_strangers_commit_cannot_lead_out_of_the_cache(name, own_cache, tmp_path):
     outside = next(own_cache.glob("shards/00000000-*.arrow")).rename(tmp_path / "outside.arrow")
-    (own_cache / "shards/link.arrow").symlink_to(outside)
+    (own_cache / "shards/00000000-link.arrow").symlink_to(outside)
     reseal(
         own_cache / "commits/00000000.json",
         lambda commit: commit["shards"][0]["table"].update(name=name.format(outside=outside)),
     )
-    with pytest.raises(cachepipe.DamagedCacheError, match=r"not a valid commit|out of the cache"):
+    with pytest.raises(cachepipe.CachepipeError, match=r"not a valid commit|out of the cache"):
         cachepipe.open_cache(own_cache)[0]
-    run("repair", own_cache, min_age=0)
+    run("repair", own_cache, min_age=0, code=2 if "link" in name else 0)
     assert outside.exists()
 
 
@@ -205,3 +207,33 @@ def test_a_record_past_4_gib_is_read_correctly(cached, tmp_path):
     finally:
         for path in tmp_path.glob("shards/*"):
             path.unlink()
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("harm", ["another's", "missing"])
+def test_repair_brings_back_the_caches_own_plan(harm, finished, own_cache, cached):
+    plan, original = own_cache / "plan.json", (own_cache / "plan.json").read_bytes()
+    plan.unlink() if harm == "missing" else plan.write_bytes((cached() / "plan.json").read_bytes())
+    if not finished:
+        (own_cache / "manifest.json").unlink()
+    assert run("repair", own_cache, min_age=0)["retired"] == []
+    assert plan.read_bytes() == original and run("inspect", own_cache)["documents"] == 24
+
+
+def test_repair_does_not_give_up_on_a_cache_whose_shards_are_elsewhere(own_cache, tmp_path):
+    elsewhere = (own_cache / "shards").rename(tmp_path / "elsewhere")
+    assert "--force" in run("repair", own_cache, code=2).err
+    (own_cache / "shards").symlink_to(elsewhere)
+    assert "through a link" in run("repair", own_cache, force=True, code=2).err
+    (own_cache / "shards").unlink()
+    assert len(run("repair", own_cache, force=True)["retired"]) == 5
+
+
+def test_a_commit_cannot_list_one_shard_many_times(own_cache):
+    reseal(own_cache / "commits/00000000.json", lambda commit: commit.update(shards=commit["shards"] * 2))
+    assert "lists a file twice" in run("inspect", own_cache, code=1).out
+
+
+@pytest.mark.parametrize("url", ["s3://KEY:ab/SECRET@bucket/c", "http://127.0.0.1/c?SECRET", "http://[::1:SECRET"])
+def test_a_url_that_may_hold_a_secret_is_refused_without_repeating_it(url):
+    assert "SECRET" not in run("inspect", url, code=2).err

@@ -167,7 +167,7 @@ def test_copies_of_remote_shards_are_shared_and_bounded(cached, saved, tmp_path)
     copies, sizes = tmp_path / ".cache/cachepipe/files", [path.stat().st_size for path in cached().glob("shards/*")]
     with static_site(cached()) as (url, seen):
         run("eval", manifest=url, student=saved(), split="all", set={"storage.local_size": 2 * max(sizes)})
-        assert 0 < sum(path.stat().st_size for path in copies.iterdir() if not path.suffix) <= 2 * max(sizes)
+        assert 0 < sum(path.stat().st_size for path in copies.iterdir() if len(path.name) == 32) <= 2 * max(sizes)
         contents(url)
         next(path for path in copies.iterdir() if path.stat().st_size == sizes[0]).write_bytes(b"rotten")
         seen.clear()

@@ -6,11 +6,12 @@ import pytest
 
 import cachepipe
 from cachepipe.cache.ledger import open_ledger
+from cachepipe.cache.records import commit_name
 from cachepipe.config.recipe import load_recipe
 from cachepipe.models.decoder import Decoder
 from cachepipe.student.batches import Batcher
 from cachepipe.student.feed import CacheFeed
-from cachepipe.student.order import Joined
+from cachepipe.student.order import Cursor, Joined, Walk
 from cachepipe.student.run import lessons_for
 
 
@@ -57,3 +58,15 @@ def test_ranks_divide_a_step_and_have_equally_many_micro_batches(ranks, cached):
     assert sorted(name for share in shares for batch in share for name in batch.sources) == sorted(
         item.source for item in items
     )
+
+
+def test_a_unit_that_came_after_the_prefetch_gave_up_is_still_taken(own_cache):
+    (own_cache / "manifest.json").unlink()
+    ledger = open_ledger(own_cache, load_recipe().storage, patience=0.05)
+    late = own_cache / commit_name(ledger.plan.production_order(4)[1])
+    aside = late.rename(own_cache / "aside")
+    walk = Walk(Joined({0: ledger}), Cursor(), seed=0, window_units=1)
+    walk.take()
+    assert "Waited" in str(walk._ahead.exception())
+    aside.rename(late)
+    assert len({walk.take().source for _ in range(8)}) == 8

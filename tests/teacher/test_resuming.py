@@ -242,6 +242,10 @@ def test_remote_code_runs_only_when_asked_for(job, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     assert "teacher.trust_remote_code = true" in run("cache", code=2, **job | {"teacher": folder}).err
     assert not mark.exists()
+    job |= {"teacher": folder, "set": {"teacher.trust_remote_code": True}}
+    assert run("cache", **job)["documents"] == 24 and mark.exists()
+    (folder / "own.py").write_text((folder / "own.py").read_text() + "    changed = True\n")
+    assert "teacher.weights" in run("cache", code=2, **job).err
 
 
 @pytest.mark.parametrize(

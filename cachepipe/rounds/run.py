@@ -1,0 +1,78 @@
+"""`cachepipe rounds` from start to end."""
+
+import shutil
+from functools import partial
+from typing import Any
+
+from cachepipe.config.recipe import Recipe, recipe_toml, required
+from cachepipe.config.teacher import CacheSettings
+from cachepipe.data.corpus import open_corpus
+from cachepipe.data.render import Renderer
+from cachepipe.errors import InputError
+from cachepipe.models.anatomy import fit_length
+from cachepipe.models.devices import available_devices
+from cachepipe.models.loading import ModelSource
+from cachepipe.rounds.feed import RoundsFeed
+from cachepipe.rounds.prompts import Prompts, Setup
+from cachepipe.student.build import check_vocabulary, student_source
+from cachepipe.student.folder import RunFolder, run_identity
+from cachepipe.student.lessons import plan_lessons
+from cachepipe.student.run import TRAINING_SECTIONS, Course, adopt_template, out_folder, run_course
+from cachepipe.teacher.job import describe
+
+_UNUSED = {
+    "train": ("manifests", "combine", "weights", "steps", "epochs", "batch_tokens", "shuffle_units", "follow"),
+    "cache": ("out", "tokens_only", "like", "unit_rows", "workers", "nodes", "publish"),
+    "eval": ("manifest",),
+    "sample": ("out",),
+}
+
+
+def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
+    for section, keys in _UNUSED.items():
+        if unused := [key for key in getattr(recipe, section).changed() if key in keys]:
+            raise InputError(f"{section}.{unused[0]} has no effect in rounds, which [rounds] paces. Leave it out.")
+    if recipe.train.parallel == "fsdp" and recipe.rounds.fixed_share < 1:
+        raise InputError('A sharded student cannot sample. Use train.parallel = "ddp", with LoRA if memory is short.')
+    out, student = out_folder(recipe), student_source(recipe)
+    teacher = ModelSource(required(recipe.teacher.model, "--teacher", "teacher.model"), "teacher", recipe.teacher)
+    tokenizer = teacher.tokenizer()
+    device = available_devices(recipe.teacher.devices, role="teacher")[0]
+    identity = describe(teacher, tokenizer, _cache_settings(recipe), device)
+    own_tokenizer = tokenizer if recipe.student.random_init and not student.has_tokenizer() else student.tokenizer()
+    check_vocabulary(student, own_tokenizer, tokenizer.get_vocab(), identity.targets.vocab_size)
+    adopt_template(own_tokenizer, tokenizer.chat_template)
+    data = fit_length(recipe.data, teacher, student)
+    corpus = open_corpus(data)
+    if corpus.rows is None:
+        raise InputError("rounds goes through its prompts in a shuffled order, so it needs files and not a stream.")
+    lessons = plan_lessons([identity], ["The rounds' cache"], recipe.loss, None)
+    setup = Setup(recipe, teacher, tokenizer, identity, data, corpus)
+    next(Prompts(setup).of("train", start=0, taken=0))  # data without a usable row is refused before the models load
+
+    fingerprints = {
+        "student_weights": student.fingerprint,
+        "caches": identity.comparable(),
+        "template": Renderer(tokenizer, data).template_fingerprint,
+        "sources": [source.fingerprint for source in corpus.sources],
+        "data": data.identity(),
+        "sample": recipe.sample.model_dump(exclude={"out", "batch_size"}),
+        "rounds": recipe.rounds.model_dump(exclude={"rounds"}),
+    }
+    folder = RunFolder(out, run_identity(recipe, **fingerprints), ("rounds", recipe.rounds.rounds))
+    resolved = recipe.model_copy(update={"data": data})
+    text = recipe_toml(resolved, ("teacher", "data", "cache", *TRAINING_SECTIONS, "sample", "rounds"))
+    result = run_course(Course(recipe, text, folder, student, own_tokenizer, lessons, partial(RoundsFeed, setup)))
+    if result:
+        shutil.rmtree(out / "rounds-cache", ignore_errors=True)
+    return result
+
+
+def _cache_settings(recipe: Recipe) -> CacheSettings:
+    if recipe.rounds.sparse:
+        if recipe.cache.exact:
+            raise InputError("rounds.sparse and cache.exact contradict each other. Leave one out.")
+        return recipe.cache
+    if sparse_only := {"top_k", "tail"} & set(recipe.cache.changed()):
+        raise InputError(f"cache.{min(sparse_only)} has no effect on exact targets. Set rounds.sparse = true.")
+    return recipe.cache.model_copy(update={"exact": True})

@@ -1,0 +1,150 @@
+"""`cachepipe sample`: a model answers prompts, and the ids that it drew are written for `cache` to score."""
+
+import json
+import logging
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cachepipe.config.recipe import Recipe, differences, required
+from cachepipe.data.corpus import open_corpus
+from cachepipe.data.render import Renderer
+from cachepipe.data.rows import Row, Text
+from cachepipe.documents import Tokenized
+from cachepipe.errors import InputError
+from cachepipe.logs import progress
+from cachepipe.models.anatomy import fit_length
+from cachepipe.models.decoder import Decoder
+from cachepipe.models.devices import available_devices, compute_dtype
+from cachepipe.models.generation import Ids, end_tokens, generate
+from cachepipe.models.vocabulary import id_range
+from cachepipe.signals import StoppedError, deferring_signals, stop_requested
+from cachepipe.student.build import student_source
+from cachepipe.student.folder import replace_text
+
+log = logging.getLogger(__name__)
+_BATCHES_A_SAVE = 4
+
+
+def prompt_of(renderer: Renderer, row: Row, max_length: int) -> Tokenized | str:
+    """The row's prompt, or the reason why it is dropped. Plain text is a prompt to continue."""
+    if isinstance(row.content, Text):
+        windows = renderer.render([row]).documents
+        prompt = windows[0] if windows else None
+    else:
+        prompt = renderer.prompt(row)
+    if prompt is None:
+        return "no_prompt"
+    return prompt if len(prompt.input_ids) < max_length else "prompt_too_long"
+
+
+def answered(prompt: Tokenized, reply: Ids) -> Tokenized:
+    input_ids = np.concatenate([prompt.input_ids, reply])
+    return replace(prompt, input_ids=input_ids, loss_mask=np.arange(len(input_ids)) >= len(prompt.input_ids))
+
+
+def sample(recipe: Recipe) -> dict[str, Any]:
+    """The file appears when it is whole. Beside it, `<name>.state` says how far it is and what it was started with."""
+    settings, source = recipe.sample, student_source(recipe)
+    if "://" in (name := required(settings.out, "--out", "sample.out")) or Path(name).is_dir():
+        raise InputError("The --out of sample must be a local file, such as answers.jsonl.")
+    out = Path(name).expanduser().absolute()
+    partial, state_path = (out.with_name(out.name + suffix) for suffix in (".partial", ".state"))
+    data = fit_length(recipe.data, source)
+    corpus, tokenizer = open_corpus(data), source.tokenizer()
+    renderer = Renderer(tokenizer, data)
+    identity = {
+        "model": source.fingerprint,
+        "template": renderer.template_fingerprint,
+        "sources": [each.fingerprint for each in corpus.sources],
+        "data": data.identity(),
+        "sample": settings.model_dump(exclude={"out", "batch_size"}),
+    }
+    state = _earlier_state(out, partial, state_path, identity)
+    counts, dropped = Counter[str](state.get("counts")), Counter[str](state.get("dropped"))
+    if out.exists():
+        log.info("%s is already done.", out)
+        return _summary(out, counts, dropped)
+
+    device = available_devices(recipe.student.devices, role="student")[0]
+    decoder = Decoder(source.load(compute_dtype(recipe.student.dtype, device), device_map=device), device)
+    ends, vocab_size = end_tokens(decoder.model, tokenizer), id_range(tokenizer.get_vocab())
+    out.parent.mkdir(parents=True, exist_ok=True)
+    bar = progress("sample", total=corpus.rows, initial=counts["rows"], unit="row")
+    with deferring_signals(), partial.open("ab") as file, bar:
+        file.truncate(counts["bytes"])
+        while rows := corpus.read(counts["rows"], counts["rows"] + _BATCHES_A_SAVE * settings.batch_size):
+            found = [prompt_of(renderer, row, data.max_length) for row in rows]
+            prompts = {n: each for n, each in enumerate(found, counts["rows"]) if not isinstance(each, str)}
+            seeds, ids = [(settings.seed, number) for number in prompts], [each.input_ids for each in prompts.values()]
+            replies = generate(
+                decoder, ids, seeds, settings, max_length=data.max_length, ends=ends, vocab_size=vocab_size
+            )
+            documents = list(map(answered, prompts.values(), replies))
+            # Unless given a fraction here, leave the split to `cache`, or its own --eval-fraction would be idle.
+            lines = _lines(documents, tokenizer, with_split="eval_fraction" in recipe.data.model_fields_set)
+            file.write(lines)
+            file.flush()
+            os.fsync(file.fileno())
+            dropped.update(each for each in found if isinstance(each, str))
+            counts.update(
+                rows=len(rows), documents=len(documents), bytes=len(lines), loss_tokens=sum(map(len, replies))
+            )
+            counts.update(tokens=sum(len(each.input_ids) for each in documents))
+            counts.update(unfinished=sum(reply[-1] not in ends for reply in replies))
+            replace_text(state_path, json.dumps({"identity": identity, "counts": counts, "dropped": dropped}) + "\n")
+            bar.update(len(rows))
+            if stop_requested():
+                raise StoppedError
+    if not counts["documents"]:
+        partial.unlink()
+        state_path.unlink(missing_ok=True)
+        raise InputError(
+            f"None of the {counts['rows']} rows has a prompt that fits ({dict(dropped)}). Check the fields."
+        )
+    partial.rename(out)
+    return _summary(out, counts, dropped)
+
+
+def _earlier_state(out: Path, partial: Path, state_path: Path, identity: dict[str, Any]) -> dict[str, Any]:
+    if not (out.exists() or partial.exists()):
+        return {}
+    try:
+        state: dict[str, Any] = json.loads(state_path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        if out.exists():
+            raise InputError(f"{out} exists already. Remove it, or choose another --out.") from None
+        return {}
+    if changes := differences(state["identity"], identity):
+        raise InputError(f"{out} was started differently:\n  " + "\n  ".join(changes) + "\nChoose another --out.")
+    if (size := (out if out.exists() else partial).stat().st_size) != state["counts"]["bytes"]:
+        if out.exists():
+            raise InputError(f"{out} has changed since it was written. Remove it, or choose another --out.")
+        if size < state["counts"]["bytes"]:
+            return {}
+    return state
+
+
+def _lines(documents: Sequence[Tokenized], tokenizer: Any, *, with_split: bool) -> bytes:
+    """`decoded` is for people. Only the ids are read back, since text may not encode to the ids that were drawn."""
+    rows = (
+        {
+            "input_ids": document.input_ids.tolist(),
+            "loss_mask": document.loss_mask.astype(int).tolist(),
+            **({"split": document.split} if with_split else {}),
+            "origin": document.source,
+            "decoded": tokenizer.decode(document.input_ids[document.loss_mask].tolist()),
+        }
+        for document in documents
+    )
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def _summary(out: Path, counts: Counter[str], dropped: Counter[str]) -> dict[str, Any]:
+    names = ("rows", "documents", "tokens", "loss_tokens", "unfinished")
+    return {"out": str(out), **{name: counts[name] for name in names}, "dropped": dict(dropped)}
