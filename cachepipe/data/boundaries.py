@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cachepipe.data.rows import Message, ToolCall
+from cachepipe.data.content import Message, ToolCall
 from cachepipe.data.template import ChatTemplate, UnusableChatError
 
 _TAG = re.compile(r"<[^<>\n]+>|\[[^][\n]+\]")

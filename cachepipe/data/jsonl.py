@@ -14,7 +14,8 @@ from typing import Any, BinaryIO
 import xxhash
 
 from cachepipe.config.rendering import FieldNames
-from cachepipe.data.rows import BadRowError, Row
+from cachepipe.data.content import BadRowError
+from cachepipe.data.rows import Row
 from cachepipe.data.shapes import list_fields, read_record
 from cachepipe.errors import InputError, first_line
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from cachepipe.data.rows import BadRowError, Chat, Message, ToolCall
+from cachepipe.data.content import BadRowError, Chat, Message, ToolCall
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -14,7 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from cachepipe.config.data import DataSettings
-from cachepipe.data.rows import Chat, Row, Text, Tokens
+from cachepipe.data.content import Chat, Skipped, Text, Tokens
+from cachepipe.data.rows import Row
 from cachepipe.data.shapes import list_fields
 from cachepipe.data.split import split_of
 from cachepipe.data.template import ChatTemplate, UnusableChatError
@@ -63,7 +64,7 @@ class Renderer:
             batch = rows[start : start + _BATCH_ROWS]
             outcomes = self._texts(batch) | self._chats(batch) | self._token_rows(batch)
             for index, row in enumerate(batch):
-                outcome = outcomes[index]
+                outcome = _Outcome(dropped=row.content.reason) if isinstance(row.content, Skipped) else outcomes[index]
                 if outcome.dropped is not None:
                     dropped[outcome.dropped] += 1
                     continue

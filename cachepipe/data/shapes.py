@@ -1,5 +1,6 @@
 """Recognise the shape of a record from its fields, and check it."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,14 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachepipe.config.rendering import FieldNames
+from cachepipe.data.content import BadRowError, Chat, Content, Message, Skipped, Text, Tokens
 from cachepipe.data.messages import read_chat, read_text
-from cachepipe.data.rows import BadRowError, Chat, Content, Message, Text, Tokens
 
 IGNORED_LABEL = -100
 
 
-def read_record(record: Mapping[str, Any], names: FieldNames) -> Content:
+def read_record(record: Mapping[str, Any], names: FieldNames, *, cells_are_text: bool = False) -> Content:
     """The content of one record. Named fields decide its shape; otherwise the first shape whose fields it has."""
+    if cells_are_text:
+        lists = {"messages", "input_ids", "loss_mask", "labels", names.messages_field}
+        record = {key: _from_json(cell, key) if cell and key in lists else cell or None for key, cell in record.items()}
+    if all(value is None for value in record.values()):
+        return Skipped("blank_content")
     if names.text_field is not None:
         return _text(record, names.text_field)
     if names.messages_field is not None:
@@ -42,6 +48,13 @@ def read_record(record: Mapping[str, Any], names: FieldNames) -> Content:
 
 def list_fields(record: Mapping[str, Any] | tuple[str, ...]) -> str:
     return ", ".join(map(repr, record))[:300] or "none"
+
+
+def _from_json(cell: str, name: str) -> Any:
+    try:
+        return json.loads(cell)
+    except ValueError:
+        raise BadRowError(f"`{name}` must hold a list written as JSON, not {cell!r:.40}") from None
 
 
 def _field(record: Mapping[str, Any], name: str) -> Any:

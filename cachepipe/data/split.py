@@ -5,11 +5,13 @@ import unicodedata
 
 import xxhash
 
-from cachepipe.data.rows import Content, Message, Text, Tokens
+from cachepipe.data.content import Content, Message, Skipped, Text, Tokens
 from cachepipe.documents import Split
 
 
 def split_of(content: Content, eval_fraction: float) -> Split:
+    if isinstance(content, Skipped):
+        return "train"
     if isinstance(content, Tokens):
         if content.split is not None:
             return content.split

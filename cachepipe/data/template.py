@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from cachepipe.data.rows import Message, ToolCall
+from cachepipe.data.content import Message, ToolCall
 from cachepipe.errors import first_line
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from cachepipe.data.boundaries import Boundaries, Opening, shared_prefix
-from cachepipe.data.rows import Chat, Message
+from cachepipe.data.content import Chat, Message
 from cachepipe.data.template import ChatTemplate, UnusableChatError
 
 _MARK = "Q7c1e94b0a65d3f8Z"  # letters and digits come through trimming and JSON escaping

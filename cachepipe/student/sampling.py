@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from cachepipe.config.recipe import Recipe, differences, required
+from cachepipe.data.content import Text
 from cachepipe.data.corpus import open_corpus
 from cachepipe.data.render import Renderer
-from cachepipe.data.rows import Row, Text
+from cachepipe.data.rows import Row
 from cachepipe.documents import Tokenized
 from cachepipe.errors import InputError
 from cachepipe.logs import progress

@@ -1,0 +1,62 @@
+"""What a row holds, whatever file and fields it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cachepipe.documents import Split
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] | str  # text only where it is not a JSON object
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    extras: dict[str, Any] = field(default_factory=dict)  # such as `name` and `tool_call_id`; the template gets them
+    null: bool = False  # the content was null or absent, which some templates write differently from empty text
+
+    @property
+    def blank(self) -> bool:
+        return not (self.content.strip() or self.reasoning.strip() or self.tool_calls)
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: NDArray[np.int64]  # [T]
+    loss_mask: NDArray[np.bool_]  # [T]
+    split: Split | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A row that gives no document. It keeps its place, so that it is counted."""
+
+    reason: str
+
+
+Content = Text | Chat | Tokens | Skipped
+
+
+class BadRowError(Exception):
+    """What is wrong with a row. Whoever knows the file and the line adds them."""
