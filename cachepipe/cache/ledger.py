@@ -16,11 +16,11 @@ from typing import TypeVar
 
 from cachepipe.cache import records
 from cachepipe.cache.records import Assets, Commit, Counts, End, Identity, Manifest, Plan, damaged, seal, unseal
-from cachepipe.cache.retries import StoreError
 from cachepipe.cache.store import HTTP, LocalStore, Store, open_store
 from cachepipe.config.recipe import differences
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import CachepipeError, InputError
+from cachepipe.retries import StoreError
 from cachepipe.signals import StoppedError, stop_requested
 from cachepipe.version import VERSION
 

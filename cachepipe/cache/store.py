@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from cachepipe.cache.records import MAX_RECORD_BYTES, damaged
-from cachepipe.cache.retries import StoreError, with_retries
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import InputError, first_line, missing_extra
+from cachepipe.retries import StoreError, with_retries
 
 Result = TypeVar("Result")
 TOKEN_VARIABLE = "CACHEPIPE_TOKEN"

@@ -11,10 +11,10 @@ from typing import Self
 from cachepipe.cache import records
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.records import Commit, Counts, FileRecord, ShardRecord, seal
-from cachepipe.cache.retries import StoreError
 from cachepipe.cache.shard import Document, ShardBuilder
 from cachepipe.cache.store import attempt_name
 from cachepipe.errors import CachepipeError
+from cachepipe.retries import StoreError
 
 _MIN_BACKLOG_BYTES = 2**26
 
