@@ -1,14 +1,19 @@
 """The half of the `[data]` table that says how a row becomes documents."""
 
-from typing import Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from cachepipe.config.base import Section
+
+Shape = Literal["tokens", "messages", "sharegpt", "exchange", "alpaca", "text"]
 
 
 class FieldNames(Section):
     """Which fields of a row to read. With none named, each row's shape is recognised from its fields."""
+
+    shape: Shape | None = None
+    """The shape of every row, for rows that have the fields of several."""
 
     text_field: str | None = None
     """The field that holds plain text, if it is not `text`."""
@@ -24,7 +29,16 @@ class FieldNames(Section):
 
     @property
     def names_exchange(self) -> bool:
-        return self.prompt_field is not None or self.reply_field is not None
+        return self.prompt_field is not None or self.reply_field is not None or self.shape == "exchange"
+
+    @property
+    def named_shape(self) -> Shape | None:
+        """The shape that these settings state or imply."""
+        if self.text_field is not None:
+            return "text"
+        if self.messages_field is not None:
+            return "sharegpt" if self.shape == "sharegpt" else "messages"
+        return "exchange" if self.names_exchange else self.shape
 
     def named(self) -> dict[str, str]:
         """The field settings that are set."""
@@ -32,20 +46,35 @@ class FieldNames(Section):
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
-        if (self.text_field is not None) + (self.messages_field is not None) + self.names_exchange > 1:
+        shapes = (self.text_field is not None) + (self.messages_field is not None) + self.names_exchange
+        if shapes > 1 or self.shape not in (None, self.named_shape):
             raise ValueError(
-                f"{' and '.join(self.named())} name different shapes of row. "
-                "Keep text_field, or messages_field, or prompt_field and reply_field"
+                f"{' and '.join(self.named())} name different shapes of row. Keep the settings of one shape"
             )
         return self
 
 
 class RenderSettings(FieldNames):
+    # The template's text is in its fingerprint, and a moved file is the same template.
+    NOT_IN_IDENTITY: ClassVar[frozenset[str]] = frozenset({"chat_template"})
+
+    chat_template: str | None = Field(default=None, min_length=1)
+    """A Jinja file to use in place of the tokenizer's chat template. It runs in a sandbox."""
+
+    template_kwargs: dict[str, JsonValue] = Field(default={})
+    """Variables for the chat template, such as `{ enable_thinking = false }`."""
+
+    learn: Literal["assistant", "last", "each", "everything"] = "assistant"
+    """What is learned in a chat: all `assistant` turns, the `last`, `each` in its own document, or `everything`."""
+
     max_length: int = Field(default=2048, ge=2, le=2**20)
     """The most tokens in a document: longer text is split into windows, and a longer chat is cut."""
 
     eval_fraction: float = Field(default=0.01, ge=0, le=1)
     """The share of rows held out for evaluation, chosen by a hash of their content."""
+
+    min_characters: int = Field(default=0, ge=0)
+    """Drop and count rows whose text, or whose messages together, have fewer characters than this."""
 
     min_loss_tokens: int = Field(default=1, ge=1)
     """Drop and count documents with fewer tokens to learn than this."""

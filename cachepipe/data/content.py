@@ -13,6 +13,10 @@ from cachepipe.documents import Split
 class Text:
     text: str
 
+    @property
+    def characters(self) -> int:
+        return len(self.text.strip())
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -29,6 +33,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     extras: dict[str, Any] = field(default_factory=dict)  # such as `name` and `tool_call_id`; the template gets them
     null: bool = False  # the content was null or absent, which some templates write differently from empty text
+    learn: bool = True  # false for `weight: 0`
 
     @property
     def blank(self) -> bool:
@@ -39,6 +44,10 @@ class Message:
 class Chat:
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
+
+    @property
+    def characters(self) -> int:
+        return sum(len(message.content.strip()) + len(message.reasoning.strip()) for message in self.messages)
 
 
 @dataclass(frozen=True)

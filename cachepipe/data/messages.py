@@ -1,23 +1,51 @@
 """Check chat messages, and bring the ways in which people write them to one form."""
 
-import contextlib
-import json
+from collections import deque
+from dataclasses import replace
 from typing import Any
 
-from cachepipe.data.content import BadRowError, Chat, Message, ToolCall
+from cachepipe.data.content import BadRowError, Message
+from cachepipe.data.fields import list_fields, lowered, media_error, refuse_media
+from cachepipe.data.tools import read_call_turn, read_calls
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+_CALL_ROLES = ("function_call", "tool_call")
+_SHAREGPT_RESULTS = ("observation", "function_response", "tool_response")
+_ROLES = {
+    "system": "system",
+    "developer": "developer",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", *_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython", *_SHAREGPT_RESULTS), "tool"),
+}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_READ_KEYS = frozenset({"role", "content", "tool_calls", *_REASONING_KEYS})
+_READ_KEYS = frozenset({"role", "from", "content", "value", "tool_calls", "function_call", "weight", *_REASONING_KEYS})
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def read_chat(messages: object, tools: object, *, name: str) -> Chat:
-    """A chat from the value of the field `name`, and the row's `tools`."""
-    if messages is None:
-        return Chat(())
-    if not isinstance(messages, list):
-        raise BadRowError(f"`{name}` must be a list of messages, not {messages!r:.40}")
-    return Chat(tuple(_message(item, f"{name}[{index}]") for index, item in enumerate(messages)), _tools(tools))
+def read_messages(items: object, name: str) -> list[Message]:
+    """The value of the field `name`: messages with `role` and `content`, or ShareGPT's `from` and `value`."""
+    if items is None:
+        return []
+    if not isinstance(items, list):
+        raise BadRowError(f"`{name}` must be a list of messages, not {items!r:.40}")
+    messages: list[Message] = []
+    unanswered: deque[str] = deque()
+    for index, item in enumerate(items):
+        speaker, message = _message(item, f"{name}[{index}]")
+        if message.role == "assistant":
+            if speaker in _CALL_ROLES and messages and _continues(messages[-1], message):
+                earlier = messages.pop()
+                message = replace(earlier, tool_calls=earlier.tool_calls + message.tool_calls)
+            unanswered = deque(call.name for call in message.tool_calls)
+        elif speaker in _SHAREGPT_RESULTS and unanswered:  # some templates write which tool a result is from
+            message = replace(message, extras={"name": unanswered.popleft(), **message.extras})
+        messages.append(message)
+    return messages
+
+
+def is_message_list(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and _speaker(lowered(first)) is not None
 
 
 def read_text(value: object, name: str) -> str:
@@ -28,59 +56,55 @@ def read_text(value: object, name: str) -> str:
         return ""
     if not isinstance(value, list):
         raise BadRowError(f"`{name}` must be text, not {value!r:.40}. Put it in quotes")
-    for part in value:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            found = f"a part of type {part['type']!r}" if isinstance(part, dict) and "type" in part else repr(part)
-            raise BadRowError(f'`{name}` holds {found:.60}. Only text and {{"type": "text", "text": "..."}} are read')
-    return "".join(part["text"] for part in value)
+    return "".join(_part(part, name) for part in value)
 
 
-def _message(item: object, name: str) -> Message:
+def _part(part: object, name: str) -> str:
+    fields = lowered(part) if isinstance(part, dict) else {}
+    kind, text = str(fields.get("type") or "").lower(), fields.get("text")
+    if any(medium in kind for medium in ("image", "audio", "video")):
+        raise media_error(f"`{name}` holds a part of type {kind!r:.40}")
+    refuse_media(fields, f"{name}[].")
+    if kind not in _TEXT_PARTS or not isinstance(text, str):
+        found = f"a part of type {kind!r}" if kind else repr(part)
+        raise BadRowError(f'`{name}` holds {found:.60}. Only text and {{"type": "text", "text": "..."}} are read')
+    return text
+
+
+def _speaker(fields: dict[str, Any]) -> object:
+    return fields.get("role") or fields.get("from")
+
+
+def _message(item: object, name: str) -> tuple[str, Message]:
+    """The role as the row spells it, in lower case, and the message."""
     if not isinstance(item, dict):
         raise BadRowError(f"`{name}` must be an object with `role` and `content`, not {item!r:.40}")
-    reasoning_key = next((key for key in _REASONING_KEYS if item.get(key)), None)
-    if "role" not in item or not ("content" in item or item.get("tool_calls") or reasoning_key):
-        raise BadRowError(f"`{name}` needs `role` and `content`; fields found: {', '.join(map(repr, item)):.300}")
-    if item["role"] not in ROLES:
-        raise BadRowError(f"`{name}` has the role {item['role']!r:.40}. Use one of {', '.join(ROLES)}")
-    if item["role"] == "assistant" and item.get("weight") not in (None, 1):
-        raise BadRowError(f"`{name}` has a `weight`, but every assistant turn is learned alike. Remove it")
-    calls = item.get("tool_calls") or []
-    if not isinstance(calls, list):
-        raise BadRowError(f"`{name}.tool_calls` must be a list")
-    return Message(
-        role=item["role"],
-        content=read_text(item.get("content"), f"{name}.content"),
-        reasoning=read_text(item[reasoning_key], f"{name}.{reasoning_key}") if reasoning_key else "",
-        tool_calls=tuple(_tool_call(call, name) for call in calls),
-        extras={key: value for key, value in item.items() if key not in _READ_KEYS and value is not None},
-        null=item.get("content") is None,
-    )
+    fields = lowered(item)
+    extras = {key: value for key, value in fields.items() if key not in _READ_KEYS and value is not None}
+    if extras:
+        refuse_media(extras, f"{name}.")
+    reasoning_key = next(filter(fields.get, _REASONING_KEYS), None)
+    calls_key = next(filter(fields.get, ("tool_calls", "function_call")), None)
+    if not (given := _speaker(fields)) or not ("content" in fields or "value" in fields or calls_key or reasoning_key):
+        raise BadRowError(
+            f"`{name}` needs `role` and `content`, or `from` and `value`; fields found: {list_fields(item)}"
+        )
+    if (speaker := str(given).lower()) not in _ROLES:
+        raise BadRowError(f"`{name}` has the role {given!r:.40}. Use one of {', '.join(_ROLES)}")
+    if fields.get("weight") not in (None, 0, 1):
+        raise BadRowError(f"`{name}` has the `weight` {fields['weight']!r:.40}. Use 1 to learn a turn, or 0 not to")
+
+    content_key = "content" if fields.get("content") is not None or "value" not in fields else "value"
+    content = read_text(fields.get(content_key), f"{name}.{content_key}")
+    null = fields.get(content_key) is None
+    calls = read_calls(fields[calls_key], f"{name}.{calls_key}") if calls_key else ()
+    if speaker in _CALL_ROLES and not calls:
+        content, calls = read_call_turn(content, f"{name}.{content_key}")
+        null = not content
+    reasoning = read_text(fields[reasoning_key], f"{name}.{reasoning_key}") if reasoning_key else ""
+    return speaker, Message(_ROLES[speaker], content, reasoning, calls, extras, null, fields.get("weight") != 0)
 
 
-def _tool_call(call: Any, name: str) -> ToolCall:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise BadRowError(f'each of `{name}.tool_calls` must be like {{"function": {{"name": ..., "arguments": ...}}}}')
-    given = function.get("arguments") or {}
-    if not isinstance(given, dict | str):
-        raise BadRowError(f"the arguments in `{name}.tool_calls` must be an object, or its JSON text")
-    decoded = _decoded(given)
-    return ToolCall(function["name"], decoded if isinstance(decoded, dict) else given, call.get("id"))
-
-
-def _tools(value: object) -> list[dict[str, Any]] | None:
-    tools = _decoded(value)
-    if not tools:
-        return None
-    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRowError("`tools` must be a list of JSON schemas, or its JSON text")
-    return tools
-
-
-def _decoded(value: object) -> object:
-    """APIs and tables store nested JSON as text, which a template would put in quotes a second time."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return json.loads(value)
-    return value
+def _continues(earlier: Message, call: Message) -> bool:
+    """ShareGPT writes a turn's words and each of its calls apart, where templates expect one message."""
+    return earlier.role == "assistant" and earlier.learn == call.learn and not (call.content or call.reasoning)

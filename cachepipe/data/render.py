@@ -1,25 +1,24 @@
 """Rows to documents: token ids, a loss mask and a split, with an account of all that was dropped or changed."""
 
-import json
 import logging
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from cachepipe.config.data import DataSettings
-from cachepipe.data.content import Chat, Skipped, Text, Tokens
+from cachepipe.config.rendering import RenderSettings
+from cachepipe.data.content import Chat, Content, Skipped, Text, Tokens
+from cachepipe.data.fields import list_fields
 from cachepipe.data.rows import Row
-from cachepipe.data.shapes import list_fields
 from cachepipe.data.split import split_of
 from cachepipe.data.template import ChatTemplate, UnusableChatError
-from cachepipe.data.turns import MaskedChat, Span, TurnFinder
+from cachepipe.data.template_source import check_arguments, install_template, named_templates, template_fingerprint
+from cachepipe.data.turns import MaskedChat, Span, TurnFinder, assistant_runs, up_to
 from cachepipe.documents import Rendered, Tokenized
 from cachepipe.errors import InputError
 
@@ -40,20 +39,26 @@ class _Outcome:
 
     pieces: list[Piece] = field(default_factory=list)
     altered: set[str] = field(default_factory=set)
-    dropped: str | None = None
+    dropped: list[str] = field(default_factory=list)  # a reason for the row, or one for each document that it lost
+
+
+_TOO_LONG = _Outcome(dropped=["prompt_too_long"])
 
 
 class Renderer:
     """The same row always gives the same documents, whatever rows are rendered with it and whenever."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: RenderSettings) -> None:
         self._tokenizer = tokenizer
         self._settings = settings
         self._explained: set[str] = set()
-        self.template_fingerprint: str | None = None
-        if tokenizer.chat_template:
-            identity = json.dumps([tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token], sort_keys=True)
-            self.template_fingerprint = xxhash.xxh3_128_hexdigest(identity.encode())
+        self._templates: dict[str, ChatTemplate] = {}
+        self._turn_finders: dict[str, TurnFinder] = {}
+        if settings.chat_template is not None:
+            install_template(tokenizer, settings.chat_template)
+        check_arguments(tokenizer, settings.template_kwargs)
+        self._sources = named_templates(tokenizer)
+        self.template_fingerprint = template_fingerprint(tokenizer)
 
     def render(self, rows: Sequence[Row]) -> Rendered:
         """The documents of these rows, in their order."""
@@ -62,11 +67,15 @@ class Renderer:
         altered: Counter[str] = Counter()
         for start in range(0, len(rows), _BATCH_ROWS):
             batch = rows[start : start + _BATCH_ROWS]
-            outcomes = self._texts(batch) | self._chats(batch) | self._token_rows(batch)
+            reasons = enumerate(self._filtered(row.content) for row in batch)
+            outcomes = {index: _Outcome(dropped=[reason]) for index, reason in reasons if reason}
+            wanted = {index: row for index, row in enumerate(batch) if index not in outcomes}
+            outcomes |= self._texts(wanted) | self._chats(wanted) | self._token_rows(wanted)
             for index, row in enumerate(batch):
-                outcome = _Outcome(dropped=row.content.reason) if isinstance(row.content, Skipped) else outcomes[index]
-                if outcome.dropped is not None:
-                    dropped[outcome.dropped] += 1
+                outcome = outcomes[index]
+                if outcome.dropped:
+                    dropped.update(outcome.dropped)
+                if not outcome.pieces:
                     continue
                 split = split_of(row.content, self._settings.eval_fraction)
                 kept = [
@@ -81,6 +90,8 @@ class Renderer:
 
     def prompt(self, row: Row) -> Tokenized | None:
         """What a model is given to write the row's last reply itself, never cut; None if the row has no prompt."""
+        if self._filtered(row.content):
+            return None
         if isinstance(row.content, Chat):
             input_ids = self._chat_prompt(row, row.content)
         elif isinstance(row.content, Tokens):
@@ -95,12 +106,22 @@ class Renderer:
         split = split_of(row.content, self._settings.eval_fraction)
         return Tokenized(input_ids, np.zeros(len(input_ids), dtype=np.bool_), split, row.place)
 
-    def _texts(self, rows: Sequence[Row]) -> dict[int, _Outcome]:
-        texts = {index: row.content.text for index, row in enumerate(rows) if isinstance(row.content, Text)}
-        outcomes = {index: _Outcome(dropped="blank_content") for index, text in texts.items() if not text.strip()}
-        if wanted := [index for index in texts if index not in outcomes]:
-            encoded = self._encode([texts[index] for index in wanted], add_special_tokens=True)
-            for index, ids in zip(wanted, encoded["input_ids"], strict=True):
+    def _filtered(self, content: Content) -> str | None:
+        """The reason to drop a row before it is rendered, if there is one."""
+        if isinstance(content, Skipped):
+            return content.reason
+        if isinstance(content, Text) and not content.text.strip():
+            return "blank_content"
+        if isinstance(content, Tokens) or not self._settings.min_characters:
+            return None
+        return "too_few_characters" if content.characters < self._settings.min_characters else None
+
+    def _texts(self, rows: Mapping[int, Row]) -> dict[int, _Outcome]:
+        texts = {index: row.content.text for index, row in rows.items() if isinstance(row.content, Text)}
+        outcomes = {}
+        if texts:
+            encoded = self._encode(list(texts.values()), add_special_tokens=True)
+            for index, ids in zip(texts, encoded["input_ids"], strict=True):
                 windows = self._windows(np.array(ids, dtype=np.int64))
                 outcomes[index] = _Outcome(windows, {"windowed"} if len(windows) > 1 else set())
         return outcomes
@@ -117,32 +138,76 @@ class Renderer:
             windows.append((window, np.arange(len(window)) > 0))
         return windows
 
-    def _chats(self, rows: Sequence[Row]) -> dict[int, _Outcome]:
+    def _chats(self, rows: Mapping[int, Row]) -> dict[int, _Outcome]:
         outcomes: dict[int, _Outcome] = {}
         chats: dict[int, MaskedChat] = {}
-        for index, row in enumerate(rows):
+        for index, row in rows.items():
             if isinstance(row.content, Chat):
                 try:
-                    chats[index] = self._masked(row, row.content)
+                    self._require_lesson(row, row.content)
+                    if self._settings.learn == "each":
+                        outcomes[index] = self._each_turn(row, row.content)
+                    else:
+                        chats[index] = self._masked(row, row.content)
                 except UnusableChatError as error:
-                    self._explain(row, error)
-                    outcomes[index] = _Outcome(dropped=error.reason)
-        if chats:
-            # The template has written the special tokens, BOS included.
-            encoded = self._encode([chat.text for chat in chats.values()], add_special_tokens=False)
-            for position, (index, chat) in enumerate(chats.items()):
-                input_ids = np.array(encoded["input_ids"][position], dtype=np.int64)
-                outcomes[index] = self._cut(input_ids, _token_mask(encoded[position], chat.spans), chat.altered)
-        return outcomes
+                    outcomes[index] = self._dropped(row, error)
+        return outcomes | dict(zip(chats, self._tokenized(list(chats.values())), strict=True))
 
-    def _masked(self, row: Row, chat: Chat) -> MaskedChat:
+    def _tokenized(self, chats: Sequence[MaskedChat]) -> list[_Outcome]:
+        if not chats:
+            return []
+        # The template has written the special tokens, BOS included.
+        encoded = self._encode([chat.text for chat in chats], add_special_tokens=False)
+        return [
+            self._cut(np.array(ids, dtype=np.int64), _token_mask(encoded[position], chat.spans), chat.altered)
+            for position, (ids, chat) in enumerate(zip(encoded["input_ids"], chats, strict=True))
+        ]
+
+    def _require_lesson(self, row: Row, chat: Chat) -> None:
         replies = [message for message in chat.messages if message.role == "assistant"]
+        if self._settings.learn == "everything":
+            if all(message.blank for message in chat.messages):
+                raise UnusableChatError("blank_content", "its messages are blank")
+            return
         if not replies:
             raise UnusableChatError("no_assistant_turn", f"it has no reply; fields found: {list_fields(row.fields)}")
-        if all(reply.blank for reply in replies):
+        if self._settings.learn == "last":
+            replies = [chat.messages[index] for index in assistant_runs(chat.messages)[-1]]
+        if not any(reply.learn for reply in replies):
+            raise UnusableChatError("no_turn_to_learn", "its replies have weight 0, or are all within its prompt")
+        if all(reply.blank for reply in replies if reply.learn):
             raise UnusableChatError("blank_content", "its replies are blank")
-        self._require_template(row)
-        return self._turn_finder.mask(chat)
+
+    def _masked(self, row: Row, chat: Chat) -> MaskedChat:
+        name = self._template_name(row, chat)
+        if self._settings.learn == "last":
+            chat = up_to(chat, assistant_runs(chat.messages)[-1])
+        if self._settings.learn != "everything":
+            return self._turn_finder(name).mask(chat)
+        finder = self._turn_finder(name)
+        if assistant_runs(chat.messages):
+            return finder.mask(chat).everything()
+        return MaskedChat(self._template(name).render(chat.messages, chat.tools), [], set(), []).everything()
+
+    def _each_turn(self, row: Row, chat: Chat) -> _Outcome:
+        """A document for each turn, which ends with it. There a template keeps the reasoning that it later drops."""
+        finder, whole = self._turn_finder(self._template_name(row, chat)), _Outcome()
+        past_limit = False
+        for run in assistant_runs(chat.messages):
+            replies = [reply for reply in chat.messages[run.start : run.stop] if reply.learn]
+            if all(reply.blank for reply in replies):
+                whole.altered.update(["blank_turn_not_learned"] if replies else [])
+                continue
+            try:
+                turn = _TOO_LONG if past_limit else self._tokenized([finder.mask(up_to(chat, run))])[0]
+            except UnusableChatError as error:
+                turn = self._dropped(row, error)
+            # A user's message lets a template drop the reasoning before it. Past that, prompts only grow.
+            past_limit = past_limit or (turn is _TOO_LONG and chat.messages[run.start - 1].role == "user")
+            whole.pieces.extend(turn.pieces)
+            whole.altered.update(turn.altered)
+            whole.dropped.extend(turn.dropped)
+        return whole
 
     def _chat_prompt(self, row: Row, chat: Chat) -> NDArray[np.int64] | None:
         messages = list(chat.messages)
@@ -150,17 +215,17 @@ class Renderer:
             messages.pop()
         if all(message.blank for message in messages):
             return None
-        self._require_template(row)
+        template = self._template(self._template_name(row, chat))
         try:
-            text = self._template.render(messages, chat.tools, generation_prompt=True)
+            text = template.render(messages, chat.tools, generation_prompt=True)
         except UnusableChatError as error:
             self._explain(row, error)
             return None
         return np.array(self._encode([text], add_special_tokens=False)["input_ids"][0], dtype=np.int64)
 
-    def _token_rows(self, rows: Sequence[Row]) -> dict[int, _Outcome]:
+    def _token_rows(self, rows: Mapping[int, Row]) -> dict[int, _Outcome]:
         outcomes = {}
-        for index, row in enumerate(rows):
+        for index, row in rows.items():
             if isinstance(row.content, Tokens):
                 self._check_ids(row, row.content)
                 outcomes[index] = self._cut(row.content.input_ids, row.content.loss_mask, set())
@@ -171,7 +236,7 @@ class Renderer:
         if len(input_ids) <= limit:
             return _Outcome([(input_ids, loss_mask)], altered)
         if loss_mask.any() and not loss_mask[:limit].any():
-            return _Outcome(dropped="prompt_too_long")
+            return _TOO_LONG
         return _Outcome([(input_ids[:limit].copy(), loss_mask[:limit].copy())], altered | {"cut"})
 
     def _encode(self, texts: list[str], *, add_special_tokens: bool) -> "BatchEncoding":
@@ -187,12 +252,19 @@ class Renderer:
                 f"{self._largest_id}. Tokenise the data with this model's tokenizer."
             )
 
-    def _require_template(self, row: Row) -> None:
-        if self.template_fingerprint is None:
+    def _template_name(self, row: Row, chat: Chat) -> str:
+        if chat.tools and "tool_use" in self._sources:
+            return "tool_use"
+        if "default" not in self._sources:
             raise InputError(
                 f"{row.place} is a chat, but {self._tokenizer.name_or_path} has no chat template. Use the model's chat "
-                "or instruct version, put a chat_template.jinja in its folder, or give the rows as `text`."
+                "or instruct version, pass --chat-template FILE with a Jinja template, or give the rows as `text`."
             )
+        return "default"
+
+    def _dropped(self, row: Row, error: UnusableChatError) -> _Outcome:
+        self._explain(row, error)
+        return _Outcome(dropped=[error.reason])
 
     def _explain(self, row: Row, error: UnusableChatError) -> None:
         """A count alone does not say what to correct, so the first row of each reason is named."""
@@ -200,20 +272,24 @@ class Renderer:
             self._explained.add(error.reason)
             logger.warning("Dropping %s and rows like it (%s): %s.", row.place, error.reason, str(error).rstrip("."))
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer)
+    def _template(self, name: str) -> ChatTemplate:
+        if name not in self._templates:
+            source, arguments = self._sources[name], self._settings.template_kwargs
+            self._templates[name] = ChatTemplate(self._tokenizer, source, arguments, needs_tools=name == "tool_use")
+        return self._templates[name]
 
-    @cached_property
-    def _turn_finder(self) -> TurnFinder:
+    def _turn_finder(self, name: str) -> TurnFinder:
+        if name in self._turn_finders:
+            return self._turn_finders[name]
         try:
             if not getattr(self._tokenizer, "is_fast", False):
                 raise UnusableChatError("no_offsets", "its tokenizer does not report where each token lies in the text")
-            return TurnFinder(self._template)
+            return self._turn_finders.setdefault(name, TurnFinder(self._template(name)))
         except UnusableChatError as error:
             raise InputError(
-                f"Cannot find the assistant's turns in chats for {self._tokenizer.name_or_path}: "
-                f"{str(error).rstrip('.')}. Give the rows as `input_ids` with a `loss_mask`, or as `text`."
+                "Cannot find the assistant's turns in chats for "
+                f"{self._settings.chat_template or self._tokenizer.name_or_path}: {str(error).rstrip('.')}. "
+                "Pass another template with --chat-template FILE, or give the rows as `input_ids` with a `loss_mask`."
             ) from error
 
     @cached_property

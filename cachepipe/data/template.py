@@ -1,7 +1,7 @@
 """A tokenizer's chat template, as a repeatable function from messages to text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,10 @@ _FIXED_CLOCK = (
     + " }}{% endmacro %}\n"
 )
 
+# A `tool_use` template is only ever given chats with tools, and may fail without any.
+_CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": ["city"]}
+_SOME_TOOLS = [{"type": "function", "function": {"name": "locate", "description": "Locate.", "parameters": _CITY}}]
+
 
 class UnusableChatError(Exception):
     """A chat that this template cannot turn into a document. `reason` is the name under which it is counted."""
@@ -34,8 +38,13 @@ class UnusableChatError(Exception):
 class ChatTemplate:
     """Finds out once in which form the template wants content and tool arguments, and gives them in that form."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", source: str, arguments: Mapping[str, Any], *, needs_tools: bool
+    ) -> None:
         self._tokenizer = tokenizer
+        self._source = _FIXED_CLOCK + source if "strftime_now" in source else source
+        self._arguments = arguments
+        self._needs_tools = needs_tools
         self._content_as_parts = False
         self._arguments_as_text = False
         self._omits_null_content = False
@@ -52,15 +61,17 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None, *, generation_prompt: bool = False
     ) -> str:
         conversation = [self._message(message) for message in messages]
+        if self._needs_tools and not tools:
+            tools = _SOME_TOOLS
         try:
-            source = self._tokenizer.get_chat_template(tools=tools)
             return str(
                 self._tokenizer.apply_chat_template(
                     conversation,
                     tools=list(tools) if tools else None,
                     add_generation_prompt=generation_prompt,
                     tokenize=False,
-                    chat_template=_FIXED_CLOCK + source if "strftime_now" in source else source,
+                    chat_template=self._source,
+                    **self._arguments,
                 )
             )
         except Exception as error:  # a template is a program, and can raise anything

@@ -28,6 +28,12 @@ class MaskedChat:
     text: str
     spans: list[Span]  # the characters to learn, in order
     altered: set[str]  # what did not reach them
+    withheld: list[Span]  # the assistant's turns that are not to be learned
+
+    def everything(self) -> "MaskedChat":
+        """The same chat with all of its text to be learned, except the withheld turns."""
+        edges = [0, *(edge for span in self.withheld for edge in span), len(self.text)]
+        return replace(self, spans=[span for span in zip(edges[::2], edges[1::2], strict=True) if span[0] < span[1]])
 
 
 class TurnFinder:
@@ -45,7 +51,7 @@ class TurnFinder:
         messages = chat.messages
         if not self._template.writes_tool_calls and any(message.tool_calls for message in messages):
             raise UnusableChatError("template_drops_tool_calls", "the template does not write tool calls")
-        runs = _assistant_runs(messages)
+        runs = assistant_runs(messages)
         text = self._template.render(messages, chat.tools)
         spans = [
             self._run_spans(chat, run, text, gap) for run, gap in zip(runs, self._gaps(chat, runs, text), strict=True)
@@ -53,15 +59,23 @@ class TurnFinder:
 
         learned = ["".join(text[start:end] for start, end in run_spans) for run_spans in spans]
         kept: list[Span] = []
+        withheld: list[Span] = []
         altered: set[str] = set()
         for index, run in enumerate(runs):
             replies = messages[run.start : run.stop]
+            wanted = [reply.learn for reply in replies]
             if all(reply.blank for reply in replies):
-                altered.add("blank_turn_not_learned")
+                altered |= {"blank_turn_not_learned"} if any(wanted) else set()
+                withheld += spans[index]
                 continue
-            altered |= _left_out(replies, learned[index], "".join(learned[index + 1 : index + 2]))
-            kept += spans[index]
-        return MaskedChat(text, kept, altered)
+            left_out = _left_out(replies, learned[index], "".join(learned[index + 1 : index + 2]))
+            # A turn that is only read loses its reasoning just as it does when the model is used.
+            altered |= left_out if any(wanted) else left_out - {"template_drops_reasoning"}
+            if len(set(wanted)) > 1 and len(spans[index]) != len(replies):
+                raise _unmaskable("the template joins assistant messages of which only some are to be learned")
+            for span, learn in zip(spans[index], wanted, strict=False):
+                (kept if learn else withheld).append(span)
+        return MaskedChat(text, kept, altered, withheld)
 
     def _gaps(self, chat: Chat, runs: Sequence[range], text: str) -> list[Span]:
         """For each run of assistant messages, the characters between the texts of its two neighbours."""
@@ -130,13 +144,19 @@ class TurnFinder:
         return len(shared)
 
 
-def _assistant_runs(messages: Sequence[Message]) -> list[range]:
+def assistant_runs(messages: Sequence[Message]) -> list[range]:
     runs = []
     for is_reply, group in groupby(range(len(messages)), key=lambda index: messages[index].role == "assistant"):
         if is_reply:
             indexes = list(group)
             runs.append(range(indexes[0], indexes[-1] + 1))
     return runs
+
+
+def up_to(chat: Chat, run: range) -> Chat:
+    """The chat as it was when this run of assistant messages was written, with only that run to be learned."""
+    before = (replace(each, learn=False) if each.role == "assistant" else each for each in chat.messages[: run.start])
+    return replace(chat, messages=(*before, *chat.messages[run.start : run.stop]))
 
 
 def _opens_chat(messages: Sequence[Message], run: range) -> bool:

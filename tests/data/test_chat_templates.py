@@ -171,3 +171,37 @@ def test_a_template_that_rewrites_some_messages_has_those_chats_counted(render_r
     rendered = render_rows([{"messages": chat} for chat in chats], with_template(chat_tokenizer, template))
     assert rendered.dropped == {"template_drops_message": 1, "template_drops_reply": 1}
     assert len(rendered.documents) == 1
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_each_turn_by_itself_keeps_all_the_reasoning_that_a_last_turn_does(name, templated, render_rows):
+    tokenizer = templated(name)
+    rendered = render_rows([{"messages": CHATS["reasoning"]}], tokenizer, learn="each", max_length=10_000)
+    learned = [" ".join(learned_runs(tokenizer, document)) for document in rendered.documents]
+    words = [re.findall(r"(?:Said|Given|Thought)[A-Z][a-z]+", text) for text in learned]
+    if rendered.altered:
+        assert rendered.altered == {"template_drops_reasoning": 1}
+        assert words == [["SaidOne"], ["SaidTwo"], ["SaidThree"]]
+    else:
+        assert words == [["ThoughtOne", "SaidOne"], ["SaidTwo"], ["ThoughtTwo", "SaidThree"]]
+
+
+def test_arguments_decide_what_the_prompt_gives_and_what_is_learned(templated, render_rows):
+    tokenizer, records = templated("qwen3"), [{"messages": PLAIN[:2]}]
+    (document,) = render_rows(records, tokenizer, template_kwargs={"enable_thinking": False}).documents
+    assert learned_runs(tokenizer, document) == ["SaidOne<|im_end|>"]
+    (document,) = render_rows(records, tokenizer).documents
+    assert learned_runs(tokenizer, document) == ["<think>\n\n</think>\n\nSaidOne<|im_end|>"]
+
+
+def test_chats_with_tools_take_the_tool_use_template(templated, with_template, render_rows):
+    tool_use = "{% for tool in tools %}{{ tool.function.name }}{% endfor %}" + templated("qwen2_5").chat_template
+    tokenizer = with_template(templated("smollm2"), {"default": templated("phi3").chat_template, "tool_use": tool_use})
+    records = [{"messages": CHATS["tools"][:4], "tools": TOOLS}, {"messages": PLAIN[:2]}]
+    assert [learned_runs(tokenizer, document) for document in render_rows(records, tokenizer).documents] == [
+        [
+            '<tool_call>\n{"name": "weather", "arguments": {"city": "SaidCity"}}\n</tool_call><|im_end|>',
+            "SaidOne<|im_end|>",
+        ],
+        ["SaidOne<|end|>"],
+    ]

@@ -46,8 +46,8 @@ def test_drops_are_counted_by_reason(render_rows, caplog):
     assert (rendered.documents, rendered.rows, rendered.source_rows) == ([], 6, {"rows.jsonl": 6})
     assert rendered.dropped == {
         "prompt_too_long": 1,
-        "no_assistant_turn": 2,
-        "blank_content": 2,
+        "no_assistant_turn": 1,
+        "blank_content": 3,
         "too_few_loss_tokens": 1,
     }
     assert "rows.jsonl:2" in caplog.text
@@ -126,7 +126,7 @@ def test_copies_of_a_row_fall_on_one_side_of_the_split(render_rows):
 
 def test_a_chat_needs_a_template(render_rows, plain_tokenizer):
     assert Renderer(plain_tokenizer, DataSettings()).template_fingerprint is None
-    with pytest.raises(InputError, match=r"rows\.jsonl:1 is a chat.*no chat template.*instruct version"):
+    with pytest.raises(InputError, match=r"rows\.jsonl:1 is a chat.*no chat template.*--chat-template FILE"):
         render_rows([chat("a", "b")], plain_tokenizer)
 
 
@@ -171,3 +171,47 @@ def test_rows_with_only_a_prompt_and_rows_with_none(read_rows, chat_tokenizer):
     assert [renderer.prompt(row) for row in read_rows([{"text": "a"}, {"prompt": " "}, chat()])] == [None] * 3
     (tokens,) = read_rows([{"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 1, 0, 1, 1]}])
     assert renderer.prompt(tokens).input_ids.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("learn", "expected"),
+    [
+        ("assistant", ["b<|im_end|>f<|im_end|>"]),
+        ("last", ["f<|im_end|>"]),
+        ("each", ["b<|im_end|>", "f<|im_end|>"]),
+    ],
+)
+def test_the_turns_to_learn_leave_out_those_of_weight_0(render_rows, chat_tokenizer, learn, expected):
+    record, unwanted = chat(*"abcdef"), chat("a", "b")
+    record["messages"][3]["weight"] = unwanted["messages"][1]["weight"] = 0
+    rendered = render_rows([record, unwanted], learn=learn)
+    assert [learned(chat_tokenizer, document) for document in rendered.documents] == expected
+    assert rendered.documents[-1].input_ids.tolist() == chat_tokenizer.apply_chat_template(record["messages"]).input_ids
+    assert (rendered.dropped, rendered.altered) == ({"no_turn_to_learn": 1}, {})
+
+
+def test_weight_0_parts_two_replies_in_a_row(render_rows, chat_tokenizer):
+    record = chat("a", "b")
+    record["messages"].insert(1, {"role": "assistant", "content": "c", "weight": 0})
+    assert learned(chat_tokenizer, render_rows([record]).documents[0]) == "b<|im_end|>"
+
+
+def test_everything_is_all_but_the_first_token_and_turns_of_weight_0(render_rows, chat_tokenizer):
+    records = [chat("a", "b"), chat("a"), chat(*"abcd")]
+    records[2]["messages"][1]["weight"] = 0
+    documents = render_rows(records, learn="everything").documents
+    unlearned = [chat_tokenizer.decode(document.input_ids[~document.loss_mask]) for document in documents]
+    assert unlearned == ["<|im_start|>", "<|im_start|>", "<|im_start|>b<|im_end|>"]
+
+
+def test_each_turn_past_the_limit_is_counted(render_rows):
+    rendered = render_rows([chat(*"ab" * 500)], learn="each", max_length=100, eval_fraction=0.5)
+    assert 2 < len(rendered.documents) == 500 - rendered.dropped["prompt_too_long"] < 10
+    assert len({document.split for document in rendered.documents}) == 1
+
+
+def test_short_and_empty_rows_are_counted(render_rows):
+    records = [{"text": " a b \n"}, {"text": "a bc"}, chat("a", "bc"), chat("ab", "cd"), {}, {"text": None}]
+    rendered = render_rows(records, min_characters=4)
+    assert [document.source for document in rendered.documents] == ["rows.jsonl:2", "rows.jsonl:4"]
+    assert rendered.dropped == {"too_few_characters": 2, "blank_content": 2}

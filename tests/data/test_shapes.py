@@ -1,0 +1,137 @@
+import json
+
+import pyarrow as pa
+import pytest
+from pydantic import ValidationError
+
+from cachepipe.config.rendering import FieldNames
+from cachepipe.data.content import BadRowError, Chat, Message, Skipped, Text, ToolCall
+from cachepipe.data.shapes import read_record
+
+EXCHANGE = Chat((Message("user", "Add.\n\n1 2"), Message("assistant", "3")))
+FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+
+
+def read(record, **names):
+    return read_record(record, FieldNames(**names))
+
+
+def sharegpt(*turns, **fields):
+    return {"conversations": [{"from": speaker, "value": value} for speaker, value in turns], **fields}
+
+
+def calling(arguments, **parameters):
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+    return {"messages": messages, "tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}]}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        sharegpt(("human", "Add.\n\n1 2"), ("gpt", "3")),
+        {"Conversations": [{"From": "Human", "Value": "Add.\n\n1 2"}, {"FROM": "GPT", "VALUE": "3"}]},
+        {"MESSAGES": [{"Role": "User", "Content": "Add.\n\n1 2"}, {"role": "ASSISTANT", "content": "3"}]},
+        {"instruction": "Add.", "input": "1 2", "output": "3", "text": "Below is an instruction"},
+        {"Instruction": "Add.\n\n1 2", "Input": "", "Output": "3", "images": []},
+        {"Prompt": "Add.\n\n1 2", "prompt": None, "Completion": "3"},
+        {"prompt": [{"role": "user", "content": "Add.\n\n1 2"}], "completion": [{"role": "assistant", "content": "3"}]},
+    ],
+)
+def test_every_shape_of_one_exchange_is_one_chat(record):
+    assert read(record) == EXCHANGE
+
+
+def test_named_fields_match_in_any_case_and_exactly_first():
+    assert read({"Q": "Add.\n\n1 2", "a": "3"}, prompt_field="q", reply_field="A") == EXCHANGE
+    assert [read({"Body": "a", "body": "b"}, text_field=name) for name in ("Body", "body")] == [Text("a"), Text("b")]
+
+
+def test_the_shape_may_be_named():
+    record = {"instruction": "a", "output": "b", "text": "c"}
+    assert read(record, shape="text") == Text("c")
+    with pytest.raises(BadRowError, match="no field 'messages'; fields found: 'instruction'"):
+        read(record, shape="messages")
+    with pytest.raises(ValidationError, match="different shapes"):
+        FieldNames(shape="alpaca", text_field="body")
+
+
+def test_alpaca_has_a_system_turn_and_a_history():
+    chat = read({"system": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"})
+    assert [message.role for message in chat.messages] == ["system", *["user", "assistant"] * 2]
+    assert "".join(message.content for message in chat.messages) == "sabcd"
+
+
+def test_replies_within_a_prompt_are_not_learned():
+    prompt = sharegpt(("human", "a"), ("gpt", "b"), ("human", "c"))["conversations"]
+    assert [message.learn for message in read({"prompt": prompt, "completion": "d"}).messages[1::2]] == [False, True]
+
+
+@pytest.mark.parametrize("value", [json.dumps(CALL), json.dumps([CALL]), f"<tool_call>{json.dumps(CALL)}</tool_call>"])
+def test_function_calls_become_tool_calls(value):
+    turns = [("human", "a"), ("gpt", "Looking."), ("function_call", value), ("observation", "cold")]
+    messages = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "Looking.", "function_call": CALL},
+        {"role": "function", "name": "weather", "content": "cold"},
+    ]
+    expected = Chat(
+        (
+            Message("user", "a"),
+            Message("assistant", "Looking.", tool_calls=(ToolCall("weather", {"city": "Oslo"}),)),
+            Message("tool", "cold", extras={"name": "weather"}),
+        ),
+        [{"type": "function", "function": FUNCTION}],
+    )
+    assert read(sharegpt(*turns, tools=json.dumps([FUNCTION]))) == expected
+    assert read({"messages": messages, "functions": [FUNCTION]}) == expected
+
+
+def test_reasoning_before_a_function_call_is_kept():
+    (message,) = read(sharegpt(("function_call", f"<think>Hm.</think>\n{json.dumps(CALL)}"))).messages
+    assert (message.content, message.tool_calls[0].name) == ("<think>Hm.</think>", "weather")
+
+
+def test_tables_give_the_same_content_as_json():
+    records = [
+        calling({"city": "Oslo"}, city={"type": "string"}),
+        calling({"days": 3}, days={"type": "integer"}),
+        {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0}]},
+        sharegpt(("human", "a"), ("gpt", "b"), system="s"),
+        {"instruction": "a", "output": "b", "history": [["c", "d"]]},
+        {"prompt": "", "completion": "[1, 2]"},
+        {"text": "42"},
+        {},
+    ]
+    expected = [read(record) for record in records]
+    assert expected[-2:] == [Text("42"), Skipped("blank_content")]
+    assert [read(record) for record in pa.array(records).to_pylist()] == expected
+    empty = {key: "" for record in records for key in record}
+    cells = [{key: cell if isinstance(cell, str) else json.dumps(cell) for key, cell in row.items()} for row in records]
+    assert [read_record(empty | row, FieldNames(), cells_are_text=True) for row in cells] == expected
+
+
+def test_a_null_argument_survives_as_json_text():
+    assert read(calling('{"city": null}')).messages[0].tool_calls[0].arguments == {"city": None}
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (sharegpt(("human", "<image>"), ("gpt", "A cat."), image="cat.jpg"), "`image` is not empty, but images"),
+        ({"audio": {"path": "a.wav"}, "text": "Hello"}, "`audio` is not empty"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, r"`messages\[0\].images`"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "'input_audio', but images, audio"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "the `weight` 0.5"),
+        (sharegpt(("function_call", "weather(Oslo)")), r"conversations\[0\].value` must be like"),
+        (sharegpt(("narrator", "a")), "the role 'narrator'"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "`history` must be"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_by_name(record, cause):
+    with pytest.raises(BadRowError, match=cause):
+        read(record)
+
+
+def test_text_beside_an_image_is_read_when_asked_for():
+    assert read({"image": "cat.jpg", "text": "A cat."}, shape="text") == Text("A cat.")
