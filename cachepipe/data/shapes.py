@@ -11,8 +11,6 @@ from cachepipe.data.messages import is_message_list, read_messages, read_text
 from cachepipe.data.token_rows import read_tokens
 from cachepipe.data.tools import read_tools
 
-__all__ = ["list_fields", "read_record"]
-
 # In order of precedence: the fields without which a row is not of that shape.
 _SHAPES: dict[Shape, tuple[str, ...]] = {
     "tokens": ("input_ids",),

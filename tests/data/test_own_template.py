@@ -51,6 +51,7 @@ def test_a_file_is_known_by_its_content(saved, tokenizer):
     paths = [saved(TEMPLATE, "a"), saved(TEMPLATE, "b"), saved("Other" + TEMPLATE, "c")]
     first, moved, other = (Renderer(tokenizer, DataSettings(chat_template=path)).template_fingerprint for path in paths)
     assert first == moved != other
+    assert DataSettings(chat_template=paths[0]).identity() == {}
 
 
 @pytest.mark.parametrize(
