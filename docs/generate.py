@@ -21,10 +21,11 @@ folder. A list of names or numbers may also be written as `0,2,4`.
 | command | reads |
 |---|---|
 | `cache` | `teacher`, `data`, `cache`, `storage` |
+| `import` | `imports`, `storage`, and the keys of `teacher`, `data` and `cache` that apply without a model |
 | `train` | `student`, `lora`, `loss`, `optimizer`, `train`, `eval`, `log`, `storage` |
 | `eval` | where and how to run `student` and `teacher`; `loss.temperature`, `loss.beta`, `loss.skip_first` |
 | `sample` | where and how to run `student`; `data`, `sample` |
-| `rounds` | all tables |
+| `rounds` | all tables but `imports` |
 """
 
 

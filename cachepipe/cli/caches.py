@@ -11,6 +11,7 @@ from cachepipe.logs import printable, size_text
 
 if TYPE_CHECKING:
     from cachepipe.config.recipe import Recipe
+    from cachepipe.importers.run import Tool
     from cachepipe.report.preview import Preview
 
 
@@ -155,6 +156,36 @@ def serve(recipe: "Recipe", manifest: str, host: str, port: int) -> Outcome:
     return Outcome(
         {"url": url, "location": ledger.store.location}, text, then=lambda: service.serve(ledger, server, token)
     )
+
+
+@click.command("import")
+@click.argument("tool", type=click.Choice(["distillkit", "easydistill", "vllm"]))
+@click.argument("source")
+@setting("--tokenizer", "teacher.tokenizer", "The teacher's tokenizer: a Hub id or a folder.", metavar="MODEL")
+@setting("--out", "cache.out", "The cache's folder or URL.", metavar="URL")
+@setting("--teacher", "teacher.model", "The teacher's name, for the record.", metavar="NAME")
+@setting("--config", "imports.config", "DistillKit: the compression config, if it is elsewhere.", metavar="FILE")
+@setting("--prompts", "imports.prompts", "EasyDistill: the JSON array of instructions.", metavar="FILE")
+@setting("--template", "imports.template", "EasyDistill: its Jinja template.", metavar="FILE")
+@setting("--temperature", "cache.temperature", "The temperature of the values. [1]", type=float)
+@setting("--eval-fraction", "data.eval_fraction", "The share of documents held out. [0.01]", type=float)
+@setting("--max-rows", "data.max_rows", "Use only this many rows.", type=int)
+@setting("--unit-rows", "cache.unit_rows", "Rows that are committed at once. [from their size]", type=int)
+@with_recipe
+def import_(recipe: "Recipe", tool: "Tool", source: str) -> Outcome:
+    """Turn another tool's teacher outputs into a cache. Shifted targets are refused.
+
+    \b
+    Examples:
+      cachepipe import distillkit captures/ --tokenizer Qwen/Qwen3-8B --out caches/captured
+      cachepipe import vllm responses.jsonl --tokenizer Qwen/Qwen3-8B --out caches/responses
+    """
+    from cachepipe.importers.run import import_cache
+    from cachepipe.report.wording import alignment_text
+
+    result = import_cache(recipe, tool, source)
+    alignment = result["alignment"] and alignment_text(result["alignment"])
+    return Outcome(result, table({"cache": result["location"], **count_rows(result), "alignment": alignment}))
 
 
 def count_rows(counts: dict[str, Any]) -> dict[str, object]:

@@ -78,6 +78,7 @@ for command in (
     students.sample,
     students.rounds,
     caches.serve,
+    caches.import_,
     caches.repair,
 ):
     main.add_command(command)

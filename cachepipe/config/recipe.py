@@ -24,7 +24,7 @@ from cachepipe.config.student import (
     StudentSettings,
     TrainSettings,
 )
-from cachepipe.config.teacher import CacheSettings, TeacherSettings
+from cachepipe.config.teacher import CacheSettings, ImportSettings, TeacherSettings
 from cachepipe.errors import InputError
 
 Value = TypeVar("Value")
@@ -36,6 +36,7 @@ class Recipe(Section):
     teacher: TeacherSettings = Field(default_factory=TeacherSettings)
     data: DataSettings = Field(default_factory=DataSettings)
     cache: CacheSettings = Field(default_factory=CacheSettings)
+    imports: ImportSettings = Field(default_factory=ImportSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
     student: StudentSettings = Field(default_factory=StudentSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)

@@ -96,6 +96,9 @@ class CacheSettings(Section):
     experiment: str | None = None
     """A name recorded with the cache's provenance."""
 
+    def names(self) -> dict[str, str]:
+        return self.model_dump(include={"project", "experiment"}, exclude_none=True)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.tokens_only:
@@ -111,3 +114,14 @@ class CacheSettings(Section):
         if self.nodes is not None and self.node_rank is not None and self.node_rank >= self.nodes:
             raise ValueError(f"node_rank counts from 0, so it must be below {self.nodes}")
         return self
+
+
+class ImportSettings(Section):
+    """The files that another tool's output needs beside it."""
+
+    config: str | None = None
+    """DistillKit's compression config, if it is not `compression_config.yaml` in the capture's folder."""
+    prompts: str | None = None
+    """EasyDistill's JSON array of instructions."""
+    template: str | None = None
+    """The Jinja file through which EasyDistill rendered them."""

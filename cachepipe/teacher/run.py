@@ -6,10 +6,11 @@ from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 from cachepipe.cache import records
-from cachepipe.cache.ledger import ledger_of
+from cachepipe.cache.ledger import Ledger, ledger_of
 from cachepipe.cache.publish import publish, publishing_path
 from cachepipe.cache.verify import verify
 from cachepipe.config.recipe import Recipe
+from cachepipe.config.teacher import CacheSettings
 from cachepipe.errors import DamagedCacheError
 from cachepipe.processes import run_workers
 from cachepipe.teacher.estimate import require_room, share_left
@@ -22,12 +23,7 @@ log = logging.getLogger(__name__)
 def build_cache(recipe: Recipe) -> dict[str, Any]:
     """Write the units that are missing, then the manifest."""
     job = prepare(recipe)
-    if job.existing:
-        findings = verify(job.store, quick=True)
-        # Assets that a repair has retired are as missing as its units, and are rebuilt with them.
-        retired = findings.retire == [records.ASSETS] and not job.existing.manifest and not job.existing.find_assets()
-        if findings.problems and not retired:
-            raise DamagedCacheError(findings.problems[0])
+    refuse_damage(job.existing)
     if recipe.cache.publish:
         publishing_path(recipe.cache.publish, job.store.location)
     if job.existing and job.existing.manifest:
@@ -36,10 +32,24 @@ def build_cache(recipe: Recipe) -> dict[str, Any]:
     else:
         _write_units(job)
         ledger = ledger_of(job.store).finish()
-    manifest = ledger.finished().model_copy(update={"location": job.store.location})
-    if recipe.cache.publish:
-        log.info("Published the manifest as %s", publish(manifest, recipe.cache.publish))
-    return {**manifest.counts.summary(), "complete": True, "location": job.store.location}
+    return conclude(ledger, recipe.cache)
+
+
+def refuse_damage(existing: Ledger | None) -> None:
+    if existing is None:
+        return
+    findings = verify(existing.store, quick=True)
+    # Assets that a repair has retired are as missing as its units, and are rebuilt with them.
+    retired = findings.retire == [records.ASSETS] and not existing.manifest and not existing.find_assets()
+    if findings.problems and not retired:
+        raise DamagedCacheError(findings.problems[0])
+
+
+def conclude(ledger: Ledger, settings: CacheSettings) -> dict[str, Any]:
+    manifest = ledger.finished().model_copy(update={"location": ledger.store.location})
+    if settings.publish:
+        log.info("Published the manifest as %s", publish(manifest, settings.publish))
+    return {**manifest.counts.summary(), "complete": True, "location": ledger.store.location}
 
 
 def _write_units(job: Job) -> None:

@@ -1,0 +1,1 @@
+"""Other tools' teacher outputs, turned into ordinary caches."""

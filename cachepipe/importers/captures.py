@@ -1,0 +1,131 @@
+"""What every importer yields, and how that becomes a document."""
+
+import codecs
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cachepipe.cache.codec import MAX_ENTRIES
+from cachepipe.cache.shard import MAX_DOCUMENT_TOKENS
+from cachepipe.config.teacher import MAX_TOP_K
+from cachepipe.errors import InputError, first_line
+from cachepipe.targets import SparseTargets
+
+MAX_LINE_BYTES = 2**30
+_MOST_MASS = 1.5  # an approximate codec passes 1 by a few percent; logits pass it by far
+_MOST_FOREIGN_MASS = 0.01  # on ids that only pad the teacher's head
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One document. Its last N tokens are learned: row i is the distribution from which the i-th of them came."""
+
+    input_ids: NDArray[np.int64]  # [T]
+    ids: NDArray[np.int64]  # [N, k], in any order
+    logprobs: NDArray[np.float64]  # [N, k], -inf where a row is shorter
+    altered: tuple[str, ...] = ()
+
+
+class Reader(Protocol):
+    files: list[Path]  # all that decides the documents
+
+    def rows(self) -> Iterator[tuple[str, list[Capture]]]:
+        """Each row's place and its documents, one row in memory at a time."""
+
+
+@contextmanager
+def at(place: str, expected: str) -> Iterator[None]:
+    """Whatever a row of the wrong form makes fail becomes a message with its place."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"{place} is not {expected} ({cause}). Correct or remove it.") from None
+
+
+def existing_file(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"{name} is not a file. Give the path of a local one.")
+    return path
+
+
+def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), 1):
+            place = f"{path.name}:{number}"
+            if len(line) > MAX_LINE_BYTES:
+                raise InputError(f"{place} is longer than the limit of {MAX_LINE_BYTES} bytes. Give one row a line.")
+            if line.removeprefix(codecs.BOM_UTF8).strip():
+                with at(place, "one whole JSON value in UTF-8"):
+                    value = json.loads(line.decode("utf-8-sig"))
+                yield place, value
+
+
+def token_ids(values: Any) -> NDArray[np.int64]:
+    array = np.asarray(values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError("its token ids are not a list of whole numbers")
+    return array.astype(np.int64)
+
+
+def from_mappings(rows: Sequence[dict[str, float]]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Rows of {"id": log-probability}, padded to one width."""
+    width = max(map(len, rows), default=1)
+    _require_size(len(rows), width)
+    ids, logprobs = np.zeros((len(rows), width), np.int64), np.full((len(rows), width), -np.inf)
+    for index, row in enumerate(rows):
+        ids[index, : len(row)], logprobs[index, : len(row)] = list(map(int, row)), list(row.values())
+    return ids, logprobs
+
+
+def bucket_targets(capture: Capture, *, vocab_size: int, temperature: float, altered: Counter[str]) -> SparseTargets:
+    """The listed tokens are the head, and what they leave of the mass is the tail."""
+    ids, logprobs = capture.ids, capture.logprobs
+    _require_size(*ids.shape)
+    present = logprobs > -np.inf
+    if len(capture.input_ids) > MAX_DOCUMENT_TOKENS or min(capture.input_ids.min(), ids.min()) < 0:
+        raise InputError(f"it has a negative id, or more than {MAX_DOCUMENT_TOKENS} tokens. Correct or remove it.")
+    masses = np.exp(np.minimum(logprobs, 1))
+    if np.isnan(logprobs).any() or not present.any(1).all() or masses.sum(1).max() > _MOST_MASS:
+        raise InputError("its values are not log-probabilities. Check the format, and any --config.")
+    foreign = present & (ids >= vocab_size)
+    if capture.input_ids.max() >= vocab_size or (masses * foreign).sum(1).max() > _MOST_FOREIGN_MASS:
+        raise InputError(f"it has ids beyond the tokenizer's {vocab_size}. Give the teacher's own as --tokenizer.")
+    ordered = np.sort(np.where(present, ids, -1 - np.arange(ids.shape[1])), 1)
+    if (ordered[:, 1:] == ordered[:, :-1]).any():
+        raise InputError("a position lists one token twice. Check the format, and any --config.")
+
+    order = np.argsort(-np.where(foreign, -np.inf, logprobs), 1, kind="stable")
+    kept = np.take_along_axis(present & ~foreign, order, 1)
+    ids, logprobs = np.take_along_axis(ids, order, 1) * kept, np.take_along_axis(logprobs, order, 1)
+    head_mass = (masses * ~foreign).sum(1)
+    total = np.maximum(head_mass, 1 - (masses * foreign).sum(1))
+    changes = {"ids_beyond_tokenizer": foreign.any(), "mass_above_one": head_mass.max() > 1 + 1e-6}
+    altered.update([*capture.altered, *(name for name, happened in changes.items() if happened)])
+    return SparseTargets(
+        torch.from_numpy(ids).int(),
+        torch.from_numpy(np.where(kept, logprobs - np.log(total)[:, None], -np.inf)).float(),
+        torch.from_numpy(kept.sum(1)).int(),
+        torch.from_numpy(1 - head_mass / total).log().float(),
+        torch.zeros(len(ids)),
+        "bucket",
+        temperature,
+        vocab_size,
+    )
+
+
+def _require_size(rows: int, width: int) -> None:
+    if width > MAX_TOP_K or rows * (width + 1) > MAX_ENTRIES:
+        raise InputError(f"it has more than {MAX_TOP_K} tokens at a position, or {MAX_ENTRIES} in all. Capture fewer.")

@@ -1,0 +1,69 @@
+"""EasyDistill's logits: for each generated token, the probabilities from which it was chosen greedily."""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from cachepipe.errors import InputError
+from cachepipe.importers.captures import Capture, at, existing_file, from_mappings, json_lines, token_ids
+
+
+class EasyDistillReader:
+    """The file holds no prompt and no token ids, so the prompts are rendered again as EasyDistill rendered them."""
+
+    def __init__(self, source: str, prompts: str, template: str, tokenizer: Any) -> None:
+        self.files = [existing_file(name) for name in (source, prompts, template)]
+        self._tokenizer = tokenizer
+        if tokenizer.eos_token_id is None:
+            raise InputError(
+                f"{tokenizer.name_or_path} has no end token, so replies cannot be cut. Give the teacher's."
+            )
+        with at(prompts, 'a JSON array of {"instruction": ...} in UTF-8'):
+            self._items = json.loads(self.files[1].read_text(encoding="utf-8-sig"))
+            if not isinstance(self._items, list):
+                raise ValueError("it is no array")
+        try:
+            with at(template, "a template in UTF-8"):
+                self._template = ImmutableSandboxedEnvironment().from_string(self.files[2].read_text("utf-8-sig"))
+        except TemplateError as error:
+            raise InputError(f"{template} is not a Jinja template: {error}. Correct it.") from None
+
+    def rows(self) -> Iterator[tuple[str, list[Capture]]]:
+        source, prompts, _ = self.files
+        for index, line in zip_longest(range(len(self._items)), json_lines(source)):
+            if index is None or line is None:
+                raise InputError(
+                    f"{source} has {'more' if line else f'{index}'} lines, and {prompts} has {len(self._items)} items. "
+                    "Each line belongs to the item at its place, so give the two files of one run."
+                )
+            place, positions = line
+            with at(f"{prompts.name}, item {index},", 'an object with an "instruction"'):
+                prompt = self._prompt(self._items[index])
+            with at(place, 'an array of {"id": probability}'):
+                if not isinstance(positions, list):
+                    raise ValueError("it is no array")
+                rows = [{id_: math.log(share) for id_, share in row.items() if share} for row in positions]
+                ids, logprobs = from_mappings(rows)
+                reply = ids[np.arange(len(ids)), logprobs.argmax(1)]
+                ends = np.flatnonzero(reply == self._tokenizer.eos_token_id)  # generation ran on past the end
+                length = ends[0] + 1 if len(ends) else len(reply)
+            altered = () if len(ends) else ("reply_has_no_end",)
+            yield place, [Capture(np.concatenate([prompt, reply[:length]]), ids[:length], logprobs[:length], altered)]
+
+    def _prompt(self, item: dict[str, Any]) -> np.ndarray:
+        if not isinstance(item["instruction"], str):
+            raise ValueError("its instruction is not text")
+        message = {"role": "user", "content": item["instruction"], "output": item.get("output", "")}
+        try:
+            text = self._template.render(message=message, add_generation_prompt=True, add_output=False)
+        except TemplateError as error:
+            raise InputError(f"{self.files[2]} fails on it: {error}. Give EasyDistill's own template.") from None
+        if item["instruction"].strip() not in text or not text:
+            raise InputError(f"{self.files[2]} leaves the instruction out. Give EasyDistill's own template.")
+        return token_ids(self._tokenizer(text)["input_ids"])

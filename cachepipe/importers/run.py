@@ -1,0 +1,175 @@
+"""`cachepipe import`: one pass that checks everything, and one that writes."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+import numpy as np
+
+from cachepipe.cache import records
+from cachepipe.cache.audit import AlignmentAudit
+from cachepipe.cache.ledger import Ledger, adopt_plan, existing_cache, new_plan, nothing_kept
+from cachepipe.cache.publish import publishing_path
+from cachepipe.cache.records import Counts, Identity, Origin, TargetsRecord, TeacherRecord, file_checksum
+from cachepipe.cache.shard import Document
+from cachepipe.cache.store import open_store
+from cachepipe.cache.writer import Writer
+from cachepipe.config.recipe import Recipe, required
+from cachepipe.data.content import Tokens
+from cachepipe.data.split import split_of
+from cachepipe.documents import Tokenized
+from cachepipe.errors import InputError
+from cachepipe.importers.captures import Reader, at, bucket_targets
+from cachepipe.importers.distillkit import DistillKitReader
+from cachepipe.importers.easydistill import EasyDistillReader
+from cachepipe.importers.vllm import VllmReader
+from cachepipe.logs import progress
+from cachepipe.models.loading import ModelSource
+from cachepipe.models.vocabulary import id_range, vocabulary_fingerprint
+from cachepipe.report.wording import alignment_text
+from cachepipe.signals import StoppedError, deferring_signals, stop_requested
+from cachepipe.teacher.job import _choose_unit_rows as choose_unit_rows
+from cachepipe.teacher.run import conclude, refuse_damage
+from cachepipe.teacher.worker import store_assets
+
+log = logging.getLogger(__name__)
+Tool = Literal["distillkit", "easydistill", "vllm"]
+_AUDIT_ROWS = (
+    2**14
+)  # each stretch of this many targets is judged alone, so one shifted file cannot hide among good ones
+_USED = {
+    "data": {"eval_fraction", "max_rows"},
+    "cache": {"out", "temperature", "seed", "unit_rows", "shard_size", "publish", "project", "experiment"},
+}
+_TOOL_SETTINGS = {"distillkit": {"config"}, "easydistill": {"prompts", "template"}, "vllm": set()}
+
+
+@dataclass(frozen=True)
+class _Row:
+    documents: list[Document]
+    account: Counts
+    width: int  # the most tokens listed at one position
+
+
+def import_cache(recipe: Recipe, tool: Tool, source: str) -> dict[str, Any]:
+    for section, used in (_USED | {"imports": _TOOL_SETTINGS[tool]}).items():
+        if unused := [key for key in getattr(recipe, section).changed() if key not in used]:
+            raise InputError(f"{section}.{unused[0]} has no effect on an import from {tool}. Leave it out.")
+    cache = recipe.cache
+    store = open_store(required(cache.out, "--out", "cache.out"), recipe.storage)
+    refuse_damage(existing_cache(store))
+    if cache.publish:
+        publishing_path(cache.publish, store.location)
+    name = required(recipe.teacher.tokenizer, "--tokenizer", "teacher.tokenizer")
+    tokenizer = ModelSource(name, "teacher", recipe.teacher).tokenizer()
+    vocabulary, reader = tokenizer.get_vocab(), _reader(tool, source, recipe, tokenizer)
+    rows = partial(_rows, reader, recipe, id_range(vocabulary))
+
+    total, top_k, alignment = _survey(rows())
+    fields = {"vocab_size": id_range(vocabulary), "temperature": cache.temperature, "codec": records.SPARSE_CODEC}
+    identity = Identity(
+        teacher=TeacherRecord(name=recipe.teacher.model or f"unnamed, imported from {tool}", fingerprint=tool),
+        tokenizer=Origin(name=name, fingerprint=vocabulary_fingerprint(vocabulary)),
+        template=None,
+        sources=[Origin(name=path.name, fingerprint=file_checksum(path)) for path in reader.files],
+        data=recipe.data.identity(),
+        seed=cache.seed,
+        targets=TargetsRecord.model_validate({"kind": "bucket", "top_k": top_k, **fields}),
+    )
+    tokens = total.tokens / total.rows
+    unit_rows = cache.unit_rows or choose_unit_rows(total.rows, tokens, 3 * top_k * tokens)
+    draft = new_plan(
+        identity, unit_rows=unit_rows, units=-(-total.rows // unit_rows), order_seed=cache.seed, **cache.names()
+    )
+    store.check_writable()
+    ledger = adopt_plan(store, draft, unit_rows=cache.unit_rows)
+    if ledger.manifest:
+        log.info("The cache at %s is already done.", store.location)
+    else:
+        if ledger.find_assets() is None:
+            store_assets(ledger, tokenizer, None)
+        _write(ledger, rows(), total.rows, cache.shard_size)
+        ledger = ledger.finish()
+    return {**conclude(ledger, cache), "alignment": alignment}
+
+
+def _reader(tool: Tool, source: str, recipe: Recipe, tokenizer: Any) -> Reader:
+    settings = recipe.imports
+    if tool == "distillkit":
+        return DistillKitReader(source, settings.config)
+    if tool == "vllm":
+        return VllmReader(source)
+    prompts = required(settings.prompts, "--prompts, the JSON array of instructions", "imports.prompts")
+    return EasyDistillReader(source, prompts, required(settings.template, "--template", "imports.template"), tokenizer)
+
+
+def _rows(reader: Reader, recipe: Recipe, vocab_size: int) -> Iterator[_Row]:
+    for place, captures in islice(reader.rows(), recipe.data.max_rows):
+        documents, altered = [], Counter[str]()
+        kept = [capture for capture in captures if len(capture.ids)]
+        for capture in kept:
+            with at(place, "a usable capture"):
+                targets = bucket_targets(
+                    capture, vocab_size=vocab_size, temperature=recipe.cache.temperature, altered=altered
+                )
+            loss_mask = np.arange(len(capture.input_ids)) >= len(capture.input_ids) - len(targets)
+            split = split_of(Tokens(capture.input_ids, loss_mask), recipe.data.eval_fraction)
+            documents.append(Document.of(Tokenized(capture.input_ids, loss_mask, split, place), targets))
+        empty = max(1, len(captures)) - len(kept)
+        account = Counts(rows=1, altered=altered, dropped={"too_few_loss_tokens": empty} if empty else {})
+        yield _Row(documents, account, max((capture.ids.shape[1] for capture in kept), default=1))
+
+
+def _survey(rows: Iterator[_Row]) -> tuple[Counts, int, dict[str, Any] | None]:
+    """The totals, the widest row and the alignment. Shifted targets are refused before anything is written."""
+    total, width, whole, stretch = Counts(), 1, AlignmentAudit(), AlignmentAudit()
+    with progress("check", total=None, unit="row") as bar:
+        for row in rows:
+            tokens = Counts(documents=len(row.documents), tokens=sum(len(each.input_ids) for each in row.documents))
+            total, width = Counts.total([total, row.account, tokens]), max(width, row.width)
+            for document in row.documents:
+                whole.add(document)
+                stretch.add(document)
+                if stretch.rows >= _AUDIT_ROWS:
+                    _refuse_shift(stretch, f"up to {document.source}")
+                    stretch = AlignmentAudit()
+            bar.update()
+    if not total.documents:
+        raise nothing_kept(total.rows, total.dropped)
+    _refuse_shift(whole, "of this capture")
+    if stretch.rows >= _AUDIT_ROWS / 16:
+        _refuse_shift(stretch, "at the end of this capture")
+    if (alignment := whole.result()) and alignment["verdict"] == "inconclusive":
+        log.warning("The alignment audit is %s.", alignment_text(alignment))
+    return total, width, alignment
+
+
+def _refuse_shift(audit: AlignmentAudit, where: str) -> None:
+    if (result := audit.result()) and result["verdict"] == "shifted":
+        raise InputError(
+            f"The targets {where} are shifted against their text, so nothing was imported. Alignment is "
+            f"{alignment_text(result)}. Capture them again, or undo what has moved them."
+        )
+
+
+def _write(ledger: Ledger, rows: Iterator[_Row], count: int, shard_size: int) -> None:
+    done, unit_rows = set(ledger.committed_units()), ledger.plan.unit_rows
+    bar = progress("import", total=count, unit="row")
+    with deferring_signals(), Writer(ledger, rank=0, shard_size=shard_size) as writer, bar:
+        for unit in range(ledger.plan.units or 0):
+            accounts = []
+            for row in islice(rows, unit_rows):
+                if stop_requested():
+                    raise StoppedError
+                if unit not in done:
+                    writer.add(
+                        unit, row.documents.copy, 8 * row.width * sum(len(each.input_ids) for each in row.documents)
+                    )
+                accounts.append(row.account)
+                bar.update()
+            if unit not in done:
+                writer.commit(unit, Counts.total(accounts))
