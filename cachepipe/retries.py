@@ -67,6 +67,8 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _status(error: BaseException) -> int | None:
     for link in _chain(error):
+        if type(link).__name__ == "ClientPayloadError":  # a reply cut short; aiohttp gives its cause the code 400
+            return None
         response = getattr(link, "response", None)
         boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
         own = getattr(link, "status", None) or getattr(link, "code", None)

@@ -1,18 +1,39 @@
 """The `[data]` table: where the rows are, and how they become documents."""
 
 from pathlib import PurePath
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from cachepipe.config.rendering import FieldNames, RenderSettings
 
 
 class SourceSettings(FieldNames):
-    """One file of rows. Field names given here take the place of those in `[data]`."""
+    """One source of rows. Field names given here take the place of those in `[data]`."""
 
     path: str = Field(min_length=1)
-    """A JSON Lines file in UTF-8."""
+    """A file, folder, glob or URL, or a Hub data set as `owner/name`."""
+
+    format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text"] | None = None
+    """The files' format, if their names do not give it."""
+
+    delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
+    """What separates the cells of a CSV or TSV file, if its header does not show it."""
+
+    text_rows: Literal["line", "paragraph", "file"] = "line"
+    """What makes one row of a text file: a `line`, a `paragraph` between blank lines, or the whole `file`."""
+
+    config: str | None = Field(default=None, min_length=1)
+    """The configuration of a Hub data set."""
+
+    split: str | None = Field(default=None, min_length=1)
+    """The split of a Hub data set or a `save_to_disk` folder, if it is not `train`."""
+
+    revision: str | None = Field(default=None, min_length=1)
+    """The branch, tag or commit of a Hub data set. A resumed run keeps the commit that it started with."""
+
+    weight: float | None = Field(default=None, gt=0)
+    """This source's share of a mixture's rows, relative to the others. Give one for every source, or for none."""
 
 
 def _as_sources(value: object) -> object:
@@ -26,10 +47,36 @@ class DataSettings(RenderSettings):
     """The rows that the teacher reads. Field names given here apply to every source that names none."""
 
     sources: Annotated[list[SourceSettings], BeforeValidator(_as_sources)] = Field(default=[])
-    """The files to read, in order: each a path, or a table with `path` and its own field names."""
+    """What to read, in order: each a path, or a table with `path` and settings of its own."""
 
     max_rows: int | None = Field(default=None, ge=1)
-    """Use only this many rows, counted from the start of the first source."""
+    """Use only this many rows, counted after mixing and shuffling and before any are dropped."""
+
+    skip_bad_rows: bool = False
+    """Skip broken rows and count them as `bad_row`, instead of stopping at the first."""
+
+    shuffle: bool = False
+    """Take the rows in a seeded random order. A Hub data set is shuffled within windows of 10,000 rows."""
+
+    seed: int = Field(default=0, ge=0)
+    """The seed of the shuffle and the mixture."""
+
+    when_exhausted: Literal["stop", "continue", "repeat"] = "stop"
+    """When a source of a mixture runs out: `stop`, `continue` with the others, or `repeat` it until all have."""
+
+    @property
+    def weighted(self) -> bool:
+        return any(source.weight is not None for source in self.sources)
+
+    @model_validator(mode="after")
+    def _mixture_is_whole(self) -> Self:
+        if self.weighted and (len(self.sources) == 1 or any(source.weight is None for source in self.sources)):
+            raise ValueError("a mixture needs two sources or more, each with a weight; add what is missing")
+        if self.sources and not self.weighted:
+            self.refuse_changed("when_exhausted", because="unless the sources have weights")
+            if not self.shuffle:
+                self.refuse_changed("seed", because="without shuffle or weights")
+        return self
 
     def field_names(self, source: SourceSettings) -> FieldNames:
         """The names that apply to one source: its own, completed by the defaults where they are of the same shape."""
@@ -39,7 +86,9 @@ class DataSettings(RenderSettings):
 
     def identity(self) -> dict[str, JsonValue]:
         """The settings that change the documents and differ from their defaults. A moved file is the same data."""
-        identity: dict[str, JsonValue] = self.model_dump(mode="json", exclude={"sources"}, exclude_defaults=True)
+        excluded = {"sources", *self.NOT_IN_IDENTITY}
+        identity: dict[str, JsonValue] = self.model_dump(mode="json", exclude=excluded, exclude_defaults=True)
         for index, source in enumerate(self.sources):
-            identity |= {f"sources.{index}.{key}": name for key, name in source.named().items()}
+            own = source.model_dump(mode="json", exclude={"path", "revision"}, exclude_defaults=True)
+            identity |= {f"sources.{index}.{key}": value for key, value in own.items()}
         return identity

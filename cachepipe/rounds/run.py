@@ -7,6 +7,7 @@ from typing import Any
 from cachepipe.config.recipe import Recipe, recipe_toml, required
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.data.corpus import open_corpus
+from cachepipe.data.files import public_name
 from cachepipe.data.render import Renderer
 from cachepipe.errors import InputError
 from cachepipe.models.anatomy import fit_length
@@ -43,9 +44,9 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     check_vocabulary(student, own_tokenizer, tokenizer.get_vocab(), identity.targets.vocab_size)
     adopt_template(own_tokenizer, tokenizer.chat_template)
     data = fit_length(recipe.data, teacher, student)
-    corpus = open_corpus(data)
+    corpus = open_corpus(data, recipe.storage)
     if corpus.rows is None:
-        raise InputError("rounds goes through its prompts in a shuffled order, so it needs files and not a stream.")
+        raise InputError("rounds goes through its prompts in a shuffled order, so it needs files. Download them.")
     lessons = plan_lessons([identity], ["The rounds' cache"], recipe.loss, None)
     setup = Setup(recipe, teacher, tokenizer, identity, data, corpus)
     next(Prompts(setup).of("train", start=0, taken=0))  # data without a usable row is refused before the models load
@@ -60,7 +61,8 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
         "rounds": recipe.rounds.model_dump(exclude={"rounds"}),
     }
     folder = RunFolder(out, run_identity(recipe, **fingerprints), ("rounds", recipe.rounds.rounds))
-    resolved = recipe.model_copy(update={"data": data})
+    shown = [source.model_copy(update={"path": public_name(source.path)}) for source in data.sources]
+    resolved = recipe.model_copy(update={"data": data.model_copy(update={"sources": shown})})
     text = recipe_toml(resolved, ("teacher", "data", "cache", *TRAINING_SECTIONS, "sample", "rounds"))
     result = run_course(Course(recipe, text, folder, student, own_tokenizer, lessons, partial(RoundsFeed, setup)))
     if result:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cachepipe.config.recipe import Recipe, differences, required
-from cachepipe.data.content import Text
+from cachepipe.data.content import Skipped, Text
 from cachepipe.data.corpus import open_corpus
 from cachepipe.data.render import Renderer
 from cachepipe.data.rows import Row
@@ -34,6 +34,8 @@ _BATCHES_A_SAVE = 4
 
 def prompt_of(renderer: Renderer, row: Row, max_length: int) -> Tokenized | str:
     """The row's prompt, or the reason why it is dropped. Plain text is a prompt to continue."""
+    if isinstance(row.content, Skipped):
+        return row.content.reason
     if isinstance(row.content, Text):
         windows = renderer.render([row]).documents
         prompt = windows[0] if windows else None
@@ -57,7 +59,7 @@ def sample(recipe: Recipe) -> dict[str, Any]:
     out = Path(name).expanduser().absolute()
     partial, state_path = (out.with_name(out.name + suffix) for suffix in (".partial", ".state"))
     data = fit_length(recipe.data, source)
-    corpus, tokenizer = open_corpus(data), source.tokenizer()
+    corpus, tokenizer = open_corpus(data, recipe.storage, pinned=_earlier_sources(state_path)), source.tokenizer()
     renderer = Renderer(tokenizer, data)
     identity = {
         "model": source.fingerprint,
@@ -110,6 +112,13 @@ def sample(recipe: Recipe) -> dict[str, Any]:
         )
     partial.rename(out)
     return _summary(out, counts, dropped)
+
+
+def _earlier_sources(state_path: Path) -> list[str]:
+    try:
+        return list(json.loads(state_path.read_bytes())["identity"]["sources"])
+    except (FileNotFoundError, ValueError):
+        return []
 
 
 def _earlier_state(out: Path, partial: Path, state_path: Path, identity: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from cachepipe.cache.store import LocalStore
 from cachepipe.documents import Tokenized
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import size_text
-from cachepipe.teacher.job import Job
+from cachepipe.teacher.job import Job, kept_sample
 from cachepipe.teacher.scorer import unscored
 from cachepipe.teacher.worker import load_scorer
 
@@ -22,7 +22,7 @@ _SCORED_LOSS_TOKENS = 384  # of one document, so that the sample holds many
 def estimate(job: Job) -> dict[str, Any]:
     """Totals for the whole source, or for the sample alone if it is a stream of unknown length."""
     sample = job.source.sample(_COUNTED_ROWS)
-    texts = sample.documents or job.source.sample(job.source.rows or _COUNTED_ROWS).documents
+    texts = sample.documents or kept_sample(job.source, _COUNTED_ROWS).documents
     factor = (job.source.rows or sample.rows) / sample.rows
     tokens = factor * sum(len(text.input_ids) for text in sample.documents)
     loss_tokens = factor * sum(int(text.loss_mask.sum()) for text in sample.documents)

@@ -71,7 +71,8 @@ def prepare(recipe: Recipe) -> Job:
         data = fit_length(recipe.data, model) if model else recipe.data
         if identity.targets.sparse and data.max_length * (cache.top_k + 1) > MAX_ENTRIES:
             raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
-        source = units = CorpusUnits(open_corpus(data), tokenizer, data)
+        pinned = [each.fingerprint for each in existing.plan.identity.sources] if existing else []
+        source = units = CorpusUnits(open_corpus(data, recipe.storage, pinned=pinned), tokenizer, data)
         sources = [Origin(name=each.name, fingerprint=each.fingerprint) for each in units.corpus.sources]
         shared = {"template": units.renderer.template_fingerprint, "sources": sources, "data": data.identity()}
         unit_rows, order_seed = cache.unit_rows, None if source.rows is None else cache.seed
@@ -79,7 +80,7 @@ def prepare(recipe: Recipe) -> Job:
     if existing:
         require_same(existing, identity, unit_rows=unit_rows)
 
-    sample = _kept_sample(source, unit_rows or _SAMPLE_ROWS)
+    sample = kept_sample(source, unit_rows or _SAMPLE_ROWS)
     tokens = sum(len(document.input_ids) for document in sample.documents) / sample.rows
     loss_tokens = sum(int(document.loss_mask.sum()) for document in sample.documents) / sample.rows
     size = _typical_bytes(identity, tokens, loss_tokens)
@@ -142,7 +143,7 @@ def _open_like(recipe: Recipe, identity: Identity, tokenizer: Any) -> Ledger:
     return like
 
 
-def _kept_sample(source: UnitSource, step: int) -> Rendered:
+def kept_sample(source: UnitSource, step: int) -> Rendered:
     """A sample with at least one document, however far that takes: there is never an empty cache."""
     sample = source.sample(_SAMPLE_ROWS)
     rows, dropped = 0, Counter[str]()

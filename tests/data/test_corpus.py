@@ -80,10 +80,8 @@ def test_the_index_is_far_smaller_than_the_rows(write_rows):
         (b'{"txet": "a", "id": 1}', "fields found: 'txet', 'id'"),
         (b'{"text": 42}', "`text` must be text"),
         (b'{"messages": "hello"}', "must be a list of messages"),
-        (b'{"messages": [{"from": "human", "value": "a"}]}', "fields found: 'from', 'value'"),
         (b'{"messages": [{"role": "bot", "content": "a"}]}', "the role 'bot'"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
-        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}', "`weight`"),
         (b'{"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}', "tool_calls` must be like"),
         (b'{"messages": [], "tools": "search"}', "`tools` must be"),
         (b'{"input_ids": [1, 2]}', "Add `loss_mask` or `labels`"),
@@ -117,7 +115,7 @@ def test_no_file_and_no_rows_are_errors(tmp_path, write_rows):
     for sources, cause in [
         ([], "No data"),
         ([tmp_path / "absent"], "does not exist"),
-        ([tmp_path], "not a regular file"),
+        ([tmp_path], "has no data files|has no rows"),
         ([write_rows([])], "has no rows"),
     ]:
         with pytest.raises(InputError, match=cause):

@@ -1,0 +1,61 @@
+"""The records of a file, whatever its format and compression."""
+
+import io
+from collections.abc import Iterator
+from typing import IO
+
+import pyarrow as pa
+
+from cachepipe.config.data import SourceSettings
+from cachepipe.data.arrow_records import arrow_records, parquet_records
+from cachepipe.data.files import DataFile, suffixes
+from cachepipe.data.json_records import array_records, line_records, starts_array
+from cachepipe.data.records import Record
+from cachepipe.data.text_records import table_records, text_records
+from cachepipe.errors import InputError, first_line
+
+_COLUMNAR = {"parquet": parquet_records, "arrow": arrow_records}
+
+
+def format_of(file: DataFile, source: SourceSettings) -> str:
+    return source.format or suffixes(file.location)[0] or "json"
+
+
+def is_plain_json_lines(file: DataFile, source: SourceSettings) -> bool:
+    """Whether the file can be read at any row where it lies."""
+    kind = format_of(file, source)
+    if not file.place.local or suffixes(file.location)[1] or kind not in ("jsonl", "json"):
+        return False
+    with _buffered(file.open(seekable=False), None) as stream:
+        return kind == "jsonl" or not starts_array(stream)
+
+
+def read_records(file: DataFile, source: SourceSettings) -> Iterator[tuple[int, Record]]:
+    kind, compression = format_of(file, source), suffixes(file.location)[1]
+    with file.open(seekable=kind in _COLUMNAR) as raw:
+        try:
+            if kind in _COLUMNAR:
+                yield from _COLUMNAR[kind](raw)
+                return
+            stream = _buffered(raw, compression)
+            if kind == "text":
+                yield from text_records(stream, file.location, source.text_rows)
+            elif kind in ("csv", "tsv"):
+                yield from table_records(stream, file.location, source.delimiter, "," if kind == "csv" else "\t")
+            elif kind == "json" and starts_array(stream):
+                yield from array_records(stream, file.location)
+            else:
+                yield from line_records(stream)
+        except (pa.ArrowException, OSError) as error:
+            if isinstance(error, OSError) and (type(error) is not OSError or error.errno):
+                raise  # the store's trouble, which may pass; Arrow reports bad data as a bare OSError
+            raise InputError(
+                f"{file.location} cannot be read as {' '.join(filter(None, (compression, kind)))}: "
+                f"{first_line(error)}. Copy the file again, or correct its name."
+            ) from None
+
+
+def _buffered(raw: IO[bytes], compression: str | None) -> io.BufferedReader:
+    """Arrow's decompression notices a truncated file, which zstandard's reader takes for a short one."""
+    stream = pa.PythonFile(raw, mode="r")
+    return io.BufferedReader(pa.CompressedInputStream(stream, compression) if compression else stream, 2**16)
