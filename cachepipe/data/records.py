@@ -78,6 +78,8 @@ class RowMaker:
             return Row(self.source, number, tuple(record), content, self.file)
         except (BadRowError, RecursionError) as error:
             problem = f"{self.location}:{number}: {error if isinstance(error, BadRowError) else too_deep()}."
+            if self.cells_are_text and "no field" in problem:
+                problem += " The first line must name the columns, with no title above it."
         if not self.skip_bad_rows:
             raise InputError(f"{problem} To skip and count such rows, set data.skip_bad_rows.")
         if self.warnings_left:

@@ -57,7 +57,8 @@ def table_records(file: IO[bytes], location: str, delimiter: str | None, usual: 
     number = before + 1
     try:
         delimiter = delimiter or _delimiter(header, usual, f"{location}:{number}")
-        reader = csv.reader(chain([header], lines), delimiter=delimiter, strict=True)
+        spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0
+        reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         names = [name.strip() for name in next(reader)]
         if len(set(named := [name for name in names if name])) < len(named):
             raise InputError(f"{location}:{number}: two columns have the same name. Give each its own on this line.")

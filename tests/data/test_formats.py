@@ -97,6 +97,11 @@ def test_every_format_gives_the_same_documents_and_counts_empty_rows(saved, tmp_
     assert dropped["blank_content"] == 2
 
 
+def test_spaces_after_a_delimiter_are_layout_only_if_the_header_has_them(tmp_path):
+    assert held(put(tmp_path / "a.csv", b'id, text\n1, "a, b"\n'))[0].text == "a, b"
+    assert held(put(tmp_path / "b.csv", b"id,text\n1, a\n"))[0].text == " a"
+
+
 def test_saved_data_sets_are_read_by_split(tmp_path):
     import datasets
 

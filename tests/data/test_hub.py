@@ -1,7 +1,10 @@
 """The Hub is stood in for by `datasets` streaming a local folder for each commit."""
 
 import json
+import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -51,6 +54,13 @@ def served(tmp_path, monkeypatch):
 
 def texts(rows):
     return [{"text": row.content.text} for row in rows]
+
+
+def in_threads(work, count):
+    shared, *rest = work.args
+    jobs = [replace(shared, source=pickle.loads(pickle.dumps(shared.source))) for _ in range(count)]
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda index: work.func(jobs[index], *rest, index), range(count)))
 
 
 def without_places(manifest):
@@ -123,15 +133,14 @@ def test_training_follows_a_stream_past_its_end(served, saved, tmp_path):
     assert all(following[name].equal(afterwards[name]) for name in afterwards)
 
 
-@pytest.mark.slow
 def test_workers_share_a_mixture_of_a_stream_and_a_working_copy(saved, tmp_path, monkeypatch):
-    """Worker processes have no stand-in: `datasets` itself streams a folder there."""
+    """`datasets` itself streams a folder here. The workers are threads, each with a pickled copy of the source."""
     import datasets
 
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(sources, "on_hub", lambda source: source.path.endswith("set"))
     monkeypatch.setattr(hub, "resolve_revision", lambda name, revision: "main")
+    monkeypatch.setattr("cachepipe.teacher.run.run_workers", in_threads)
     datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "set/train.parquet")
     (tmp_path / "lines.txt").write_text("a line of text\n" * 200)
     mixed = f'[{{path = "{tmp_path}/set", weight = 2}}, {{path = "{tmp_path}/lines.txt", weight = 1}}]'
@@ -141,3 +150,15 @@ def test_workers_share_a_mixture_of_a_stream_and_a_working_copy(saved, tmp_path,
         assert run("cache", out=tmp_path / str(workers), workers=workers, **flags)["documents"] == 500
     assert json.loads((tmp_path / "2/plan.json").read_text())["units"] is None
     assert contents(tmp_path / "1") == contents(tmp_path / "2")
+
+
+def test_sampling_and_a_dry_run_read_a_stream(served, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr("cachepipe.teacher.estimate._COUNTED_ROWS", 32)
+    flags = {"teacher": saved(), "data": NAME, "out": tmp_path / "cache", "dry_run": True}
+    estimate = run("cache", **flags)
+    assert (estimate["rows"], estimate["sampled_rows"]) == (None, 32)
+    assert "32" in run("cache", json=False, **flags).out
+    flags = {"student": saved(), "data": NAME, "max_rows": 3, "max_length": 48, "out": tmp_path / "answers.jsonl"}
+    assert run("sample", **flags)["rows"] == 3
+    served["main"] = "second"
+    assert "already done" in run("sample", **flags).err
