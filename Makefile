@@ -8,9 +8,11 @@ override DATA := $(value DATA)
 override TEACHER := $(value TEACHER)
 override OUT := $(value OUT)
 override RECIPE := $(value RECIPE)
-export DATA TEACHER OUT RECIPE
+override TEXT := $(value TEXT)
+override CHATS := $(value CHATS)
+export DATA TEACHER OUT RECIPE TEXT CHATS
 
-.PHONY: help demo cache test test-quick lint
+.PHONY: help demo cache test test-quick lint bench gpu-check
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
@@ -37,6 +39,19 @@ lint: $(VENV)/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: $(VENV)/.dev ## Speed and size against baselines: [TEXT=web.jsonl CHATS=gsm8k.jsonl] for real weights [ARGS=...]
+	$(BIN)/python -m benchmarks.loss $(ARGS)
+	$(BIN)/python -m benchmarks.speed $${TEXT:+--text "$$TEXT"} $${CHATS:+--chats "$$CHATS"} $(ARGS)
+	$(BIN)/python -m benchmarks.startup
+	[ -z "$$CHATS" ] || $(BIN)/python -m benchmarks.rendering "$$CHATS"
+	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.methods gradient "$$TEXT"
+
+gpu-check: $(VENV)/.gpu ## Run the CUDA tests and benchmarks, on models built from configs
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU here.')"
+	HF_HUB_OFFLINE=1 CACHEPIPE_TEST_GPU=1 $(BIN)/pytest -m cuda
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.loss --tokens 8192
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed --chats-a-step 48
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -47,6 +62,10 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
 	@touch $@ $(VENV)/.base
+
+$(VENV)/.gpu: $(VENV)/.dev
+	$(INSTALL) liger-kernel==0.8.7
+	@touch $@
 
 # The tests' S3 server needs a newer botocore than s3fs allows, so it has an environment of its own.
 .venv-moto/.ready:

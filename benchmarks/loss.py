@@ -1,5 +1,6 @@
 """The fused loss against its three bare matrix products, and its memory against a loss on full logits."""
 
+import importlib.util
 import statistics
 from functools import partial
 
@@ -7,7 +8,7 @@ import torch
 
 from benchmarks import harness
 from cachepipe import Targets, sparse_kl
-from cachepipe.losses.fused import chunk_rows, logits_buffer
+from cachepipe.losses.sweep import chunk_rows, logits_buffer
 
 
 def problem(tokens, width, vocab, device):
@@ -21,6 +22,12 @@ def problem(tokens, width, vocab, device):
 
 def fused(hidden, weight, targets):
     torch.autograd.grad(sparse_kl(hidden, weight, targets), [hidden, weight])
+
+
+def liger(hidden, weight, targets):
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    torch.autograd.grad(LigerFusedLinearCrossEntropyLoss()(weight, hidden, targets.ids[:, 0].long()), [hidden, weight])
 
 
 def full_logits(hidden, weight, targets):
@@ -47,7 +54,12 @@ def speed(vocab, options):
     inputs = problem(options.tokens, options.width, vocab, options.device)
     chunk = min(options.tokens, chunk_rows(vocab, inputs[0].dtype, options.device))
     rivals = {rows: bare_products(*inputs[:2], rows) for rows in {chunk, options.tokens}}
-    seconds = harness.in_turn({**rivals, "fused": partial(fused, *inputs)}, options.device, options.repeats)
+    others = {"fused": partial(fused, *inputs)}
+    if options.device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+        others["liger"] = partial(liger, *inputs)
+    seconds = harness.in_turn(rivals | others, options.device, options.repeats)
+    if "liger" in seconds:
+        harness.report(f"loss time / Liger's, V = {vocab}", harness.ratios(seconds["fused"], seconds["liger"]))
     fastest = min(rivals, key=lambda rows: statistics.median(seconds[rows]))
     note = f"the products are fastest {fastest} tokens at a time: {statistics.median(seconds[fastest]):.3f} s"
     target = 1.15 if options.device.type == "cuda" else 1.1

@@ -3,6 +3,8 @@ import shutil
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+if not os.environ.get("CACHEPIPE_TEST_GPU"):  # the references are in fp32 on the CPU
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 

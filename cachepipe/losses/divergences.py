@@ -1,4 +1,4 @@
-"""Divergences on a block of logits. Each function returns the loss of each row and overwrites the logits.
+"""Divergences on a block of logits. Each function overwrites the logits.
 
 With `weight`, the logits are left holding `weight` times the gradient of that loss; with None, scratch.
 """
@@ -27,8 +27,11 @@ def exp_(logits: Tensor) -> tuple[Tensor, Tensor]:
     return (sums.log2() - shift) / _LOG2_E, sums
 
 
-def weighted_cross_entropies_(logits: Tensor, entries: list[tuple[Tensor, Tensor, float | None]]) -> list[Tensor]:
-    """-sum(w * student_logprob) for several (ids [N, W], w [N, W] summing to 1, weight), through one softmax."""
+def listed_logprobs_(logits: Tensor, entries: list[tuple[Tensor, Tensor, float | None]]) -> list[Tensor]:
+    """For several (ids [N, W], w [N, W] summing to 1, weight): the log-probabilities at the ids, through one softmax.
+
+    The loss whose gradient is left behind is -sum(w * student_logprob).
+    """
     picked = [logits.gather(1, ids) for ids, _, _ in entries]
     log_total, sums = exp_(logits)
     weighted = [(ids, shares * weight, weight) for ids, shares, weight in entries if weight is not None]
@@ -36,10 +39,7 @@ def weighted_cross_entropies_(logits: Tensor, entries: list[tuple[Tensor, Tensor
         logits.mul_(sum(weight for _, _, weight in weighted) / sums)
         for ids, shares, _ in weighted:
             logits.scatter_add_(1, ids, -shares)
-    return [
-        (shares * (log_total - values)).where(shares > 0, 0).sum(1)
-        for values, (_, shares, _) in zip(picked, entries, strict=True)
-    ]
+    return [values - log_total for values in picked]
 
 
 def bucket_(logits: Tensor, targets: SparseTargets, kind: Divergence, beta: float, weight: float | None) -> Tensor:

@@ -4,11 +4,12 @@ The model asks for its masks as usual and is handed a `_Layout`, which it passes
 layer's own rule, such as a sliding window, and survives recomputation in the backward pass.
 """
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -17,16 +18,18 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from cachepipe.targets import move
+
 PER_DOCUMENT = "cachepipe_documents"
-_current: ContextVar[tuple[list[int], bool]] = ContextVar("documents")
+_current: ContextVar[tuple[list[int], bool, bool]] = ContextVar("documents")
 
 
 @contextmanager
-def documents(lengths: list[int], *, eager: bool) -> Iterator[None]:
+def documents(lengths: list[int], *, eager: bool, varlen: bool) -> Iterator[None]:
     """With `eager`, each document goes through the model's own attention function, soft caps and sinks included."""
     AttentionInterface.register(PER_DOCUMENT, _attend)
     AttentionMaskInterface.register(PER_DOCUMENT, _Layout)
-    token = _current.set((lengths, eager))
+    token = _current.set((lengths, eager, varlen))
     try:
         yield
     finally:
@@ -35,7 +38,11 @@ def documents(lengths: list[int], *, eager: bool) -> Iterator[None]:
 
 class _Layout:
     def __init__(self, **request: Any) -> None:
-        self.lengths, self.eager = _current.get()
+        self.lengths, self.eager, varlen = _current.get()
+        plainly_causal = not request.get("use_vmap") and max(self.lengths) <= (request.get("local_size") or math.inf)
+        self.starts = None  # where the documents begin, if one kernel can take them all
+        if varlen and plainly_causal:
+            self.starts = move(torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32), request["device"])
         # Neighbours of one length go through attention together, as a batch.
         self.runs = [(length, len(list(run))) for length, run in groupby(self.lengths)]
         self._request = request
@@ -55,6 +62,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, width] -> [1, tokens, heads, width]"""
     layout = attention_mask
+    if layout.starts is not None and options.get("position_bias") is None:
+        return _attend_varlen(query, key, value, layout.starts, max(layout.lengths), options.get("scaling")), None
     attend: Any = sdpa_attention_forward
     if layout.eager:
         attend = sys.modules[type(module).__module__].eager_attention_forward
@@ -64,3 +73,20 @@ def _attend(
         batch = (each.squeeze(0).unflatten(1, (count, length)).transpose(0, 1) for each in run)
         outputs.append(attend(module, *batch, layout.mask(length, query.device), **options)[0].flatten(0, 1))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
+
+
+def _attend_varlen(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, scale: float | None
+) -> Tensor:
+    """All documents in one launch of torch's flash attention, which needs a GPU and half precision."""
+    from torch.nn.attention import varlen
+
+    kind, starts = query.device.type, starts.to(query.device)
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+    query, key, value = (
+        each[0].transpose(0, 1).to(dtype).repeat_interleave(query.shape[1] // each.shape[1], 1)
+        for each in (query, key, value)
+    )
+    output = varlen.varlen_attn(query, key, value, starts, starts, longest, longest, scale=scale, window_size=(-1, 0))
+    assert isinstance(output, Tensor)
+    return output[None]

@@ -19,8 +19,9 @@ from cachepipe.models.loading import Model
 from cachepipe.targets import Head, move
 
 log = logging.getLogger(__name__)
-# per_document: one row, with our attention. flash: one row, split by the model's own kernel. padded: a row each.
-Layout = Literal["per_document", "flash", "padded"]
+# varlen, per_document: one row, with our attention. flash: one row, split by the model's kernel. padded: a row each.
+Layout = Literal["varlen", "per_document", "flash", "padded"]
+_OUR_ATTENTION = ("varlen", "per_document")
 
 
 class Decoder:
@@ -55,8 +56,9 @@ class Decoder:
                 return {tap: values.flatten(0, 1)[move(kept, values.device)] for tap, values in states.items()}
             input_ids = torch.cat(list(documents))[None]
             inputs = {"input_ids": input_ids, "position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
-            if self.layout == "per_document":
-                stack.enter_context(attention.documents(lengths, eager=self._own_attention == "eager"))
+            if self.layout in _OUR_ATTENTION:
+                eager, varlen = self._own_attention == "eager", self.layout == "varlen"
+                stack.enter_context(attention.documents(lengths, eager=eager, varlen=varlen))
                 # With a mask given, transformers does not search the positions for documents, which would stall a GPU.
                 inputs["attention_mask"] = torch.ones_like(input_ids, dtype=torch.bool)
             self._forward(**inputs)
@@ -100,13 +102,11 @@ class Decoder:
         separate = self.run(documents)["final"]
         if not _close(self.run([documents[0]])["final"], separate[:5], self._tolerance()):
             raise InputError(f"{self.model.name_or_path} looks ahead in the text. Give a causal language model.")
-        candidates: dict[str, Layout] = {"sdpa": "per_document", "eager": "per_document"}
-        layout = "flash" if "flash" in self._own_attention else candidates.get(self._own_attention)
-        # Chunked attention scales queries by their place in the row, which a short probe cannot see.
-        if layout and not getattr(self._config, "attention_chunk_size", None):
+        for layout in self._packed_layouts():
             self._use(layout)
-            if not self._packs(documents, separate):
-                self._use("padded")
+            if self._packs(documents, separate):
+                break
+            self._use("padded")
         states = self.run(documents[:1], taps)
         for tap, width in tap_widths(self.model, taps, role="model").items():
             if states[tap].shape != (len(documents[0]), width):
@@ -137,7 +137,7 @@ class Decoder:
 
     def _use(self, layout: Layout) -> None:
         self.layout = layout
-        self._config._attn_implementation = attention.PER_DOCUMENT if layout == "per_document" else self._own_attention
+        self._config._attn_implementation = attention.PER_DOCUMENT if layout in _OUR_ATTENTION else self._own_attention
 
     def _tap(self, stack: ExitStack, states: dict[str, Tensor], taps: Iterable[str]) -> None:
         def keep_final(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -174,6 +174,16 @@ class Decoder:
         capped = from_huge / huge < 0.5 * from_tiny / tiny
         self._scale = float(f"{from_tiny / tiny:.6g}") if capped else from_huge / huge
         self._softcap = from_huge if capped else None
+
+    def _packed_layouts(self) -> list[Layout]:
+        """Those worth trying, fastest first."""
+        if getattr(self._config, "attention_chunk_size", None):
+            return []  # it scales queries by their place in the row, which a short probe cannot see
+        if "flash" in self._own_attention:
+            return ["flash"]
+        if self._own_attention == "sdpa" and self.device.type == "cuda":
+            return ["varlen", "per_document"]
+        return ["per_document"] if self._own_attention in ("sdpa", "eager") else []
 
     def _packs(self, documents: list[Tensor], separate: Tensor) -> bool:
         """NaN in one document shows the smallest leak into the next, at any precision."""

@@ -58,7 +58,7 @@ def evaluate_student(
     ranks = Ranks(available_devices(recipe.student.devices, role="student")[0])
     dtype = compute_dtype(recipe.student.dtype, ranks.device)
     objective = Objective(source.load(torch.float32, device_map=ranks.device), lessons, loss, ranks.device, dtype)
-    objective.probe()
+    objective.probe([])
     batcher = make_batcher(objective, recipe, ranks)
 
     def items() -> Iterator[Item]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from cachepipe.student.parallel import whole
 from cachepipe.student.ranks import Ranks
 
 BEST = "best.json"
+_CHANGE_THE_BASE = {"random_init", "keep_layers", "grow_to", "reset_layers", "trainable", "quantize"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Exporter:
 
     def clear(self) -> None:
         """Models left by a start that never reached a checkpoint, perhaps with other settings."""
-        for path in (self.out / "best", *self.out.glob("best-[0-9]*"), self.out / "final"):
+        for path in (self.out / "best", *self._best_folders()):
             if path.is_symlink():
                 path.unlink()
             shutil.rmtree(path, ignore_errors=True)
@@ -61,7 +63,7 @@ class Exporter:
                 shutil.rmtree(best)
             link.replace(best)
             sync(self.out)
-            for old in self.out.glob("best-[0-9]*"):
+            for old in self._best_folders():
                 if old != folder:
                     shutil.rmtree(old)
 
@@ -87,6 +89,9 @@ class Exporter:
         if not (best and best["step"] == step and self.ranks.on_leader(share_files)):
             self._export(publish)
         return final
+
+    def _best_folders(self) -> list[Path]:
+        return [path for path in self.out.iterdir() if re.fullmatch(r"best-[0-9]{8}(-again)?", path.name)]
 
     def _export(self, publish: Callable[[Path], None]) -> None:
         settings = self.recipe.student
@@ -122,14 +127,18 @@ class Exporter:
         if copy.adapter:
             # Merging into quantised weights would round the adapter away, so there the two stay apart, in one folder.
             adapter_folder = folder if settings.quantize else folder / "adapter"
-            copy.adapter.active_peft_config.base_model_name_or_path = str(self.source.folder or self.source.name)
-            copy.adapter.active_peft_config.revision = self.source.revision
+            own_base = bool(_CHANGE_THE_BASE & set(settings.changed()))
             copy.adapter.save_pretrained(adapter_folder, save_embedding_layers=False)
+            # With a base of its own beside it, the adapter names none: peft would load the original without a word.
+            config = copy.adapter.active_peft_config
+            config.base_model_name_or_path = None if own_base else str(self.source.folder or self.source.name)
+            config.revision, config.inference_mode = None if own_base else self.source.revision, True
+            config.save_pretrained(adapter_folder)
             self.tokenizer.save_pretrained(adapter_folder)
             if settings.quantize:
                 model = copy.adapter.unload()
             else:
-                if {"random_init", "keep_layers", "grow_to", "reset_layers", "trainable"} & set(settings.changed()):
+                if own_base:
                     plain = {
                         name.replace(".base_layer", ""): value
                         for name, value in model.state_dict().items()

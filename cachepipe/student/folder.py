@@ -16,7 +16,7 @@ from cachepipe.errors import InputError
 
 log = logging.getLogger(__name__)
 RUN = "run.json"
-_OURS = ("final", "best", "checkpoints", "exporting", "metrics.jsonl")
+_OURS = ("final", "best", "checkpoints", "exporting", "metrics.jsonl", "recipe.toml", "rounds-cache")
 # What may change between a run and its resumption, because the weights do not depend on it beyond rounding.
 _FREE_TO_CHANGE = {
     "student": {"model", "revision", "tokenizer", "attention", "devices", "trust_remote_code"},
@@ -56,7 +56,7 @@ class RunFolder:
             identity, (unit, amount), result = record["identity"], record["length"], record["result"]
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self.path / RUN} is damaged. Restore it, or choose another --out.") from None
-        if not result and not any((self.path / "checkpoints").glob("step-*")):
+        if not result and not (self.path / "final").exists() and not any((self.path / "checkpoints").glob("step-*")):
             return None  # nothing was trained that could be lost, so other settings may start over
         # A setting that a later release added was, in effect, at its default.
         defaults = run_identity(Recipe())
@@ -104,7 +104,8 @@ class RunFolder:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise InputError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
-            self.write(None)
+            if not (self.path / RUN).exists():
+                self.write(None)
             yield
         finally:
             os.close(descriptor)

@@ -67,10 +67,12 @@ class Journal:
         self._stack = ExitStack()
         self._tensorboard: Any = None
         self._wandb: Any = None
+        self._evaluated: set[int] = set()
         if not active:
             return
         kept = [line for line in read_metrics(folder.path) if resumed_step and line["step"] <= resumed_step]
         replace_text(folder.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        self._evaluated = {line["step"] for line in kept if line["kind"] == "eval"}
         if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -101,7 +103,7 @@ class Journal:
         self._stack.__exit__(*error)
 
     def write(self, kind: str, step: int, values: dict[str, Any]) -> None:
-        if not self._active:
+        if not self._active or (kind == "eval" and step in self._evaluated):
             return
         with (self._folder.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"kind": kind, "step": step, **finite_or_none(values)}) + "\n")

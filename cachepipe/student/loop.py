@@ -33,7 +33,7 @@ class Loop:
 
     def run(self) -> Progress:
         recipe, expected = self.recipe, self.feed.expected_steps
-        if not self.done.step:
+        if not self.done.step or _due(self.done.step, recipe.eval.every):
             self._evaluate()
         with deferring_signals(), progress_bar("train", total=expected, initial=self.done.step, unit="step") as bar:
             steps = self.feed.steps(self.trainer.batcher, self.done.position, self.done.step)
@@ -62,19 +62,18 @@ class Loop:
                 if _due(number, recipe.log.every):
                     pace = {"tokens": self.done.tokens, "tokens_per_second": speed, "data_wait_seconds": waited}
                     self.journal.write("train", number, {**metrics, "epoch": step.epoch, **pace})
-                if _due(number, recipe.eval.every):
-                    self._evaluate()
                 if step.resumable:
                     stop, asked = self._requests()
                     if stop or asked or step.ends_epoch or self._save_is_due():
                         self._save()
                     if stop:
                         break
+                if _due(number, recipe.eval.every):  # after saving, so that a failure in it costs no training
+                    self._evaluate()
+            self._save()
             if self._requests()[0]:
-                self._save()
                 raise StoppedError(f"Stopped after step {self.done.step}. Run the same command to resume.")
         self._evaluate()
-        self._save()
         return self.done
 
     def _advance(self, **changes: Any) -> None:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from cachepipe.config.student import LossSettings
-from cachepipe.losses.fused import Term, fused_loss, measure
+from cachepipe.losses.fused import fused_loss, measure
 from cachepipe.losses.hidden import HiddenMatch
+from cachepipe.losses.sweep import Term
 from cachepipe.models.anatomy import tap_widths
 from cachepipe.models.decoder import Decoder
 from cachepipe.models.loading import Model
@@ -40,9 +41,9 @@ class Objective(nn.Module):
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def probe(self) -> None:
+    def probe(self, taps: Sequence[str]) -> None:
         with self.autocast():
-            self.decoder.probe(self.widths)
+            self.decoder.probe(taps)
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """The loss summed over the batch's loss tokens, and the TRAINING_SUMS."""

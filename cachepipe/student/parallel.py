@@ -35,7 +35,7 @@ def distribute(objective: Objective, recipe: Recipe, ranks: Ranks) -> nn.Module:
             register_fsdp_forward_method(objective, method)
     else:
         objective.to(ranks.device)
-    objective.probe()
+    objective.probe(list(objective.widths))
     reshard(objective)
     for block in layers:
         if train.compile:

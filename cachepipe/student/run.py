@@ -119,7 +119,6 @@ def _run_rank(course: Course, ranks: Ranks) -> dict[str, Any]:
         if ranks.leads:
             stack.enter_context(folder.claimed())
             stack.enter_context(logging_to_file(folder.path))
-            replace_text(folder.path / "recipe.toml", course.resolved)
         trainer = Trainer(course.source, recipe, course.lessons, ranks)
         feed = course.make_feed(trainer)
         checkpoints = Checkpoints(
@@ -129,8 +128,16 @@ def _run_rank(course: Course, ranks: Ranks) -> dict[str, Any]:
         exporter = Exporter(folder.path, trainer.objective.model, course.tokenizer, course.source, recipe, ranks)
         if done.step:
             log.info("Resuming after step %d.", done.step)
+        elif (folder.path / "final").exists():
+            raise InputError(
+                f"{folder.path} has no whole checkpoint to go on from, and starting again would replace its model. "
+                f"Train with --student {folder.path / 'final'} and another --out."
+            )
         else:
             ranks.on_leader(exporter.clear)
+        if ranks.leads:
+            folder.write(None)
+            replace_text(folder.path / "recipe.toml", course.resolved)
         journal = stack.enter_context(Journal(folder, recipe.log, resumed_step=done.step, active=ranks.leads))
 
         done = Loop(recipe, trainer, feed, checkpoints, exporter, journal, done).run()

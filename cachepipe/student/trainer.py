@@ -44,8 +44,16 @@ class Trainer:
         student = build_student(source, recipe, half_frozen=dtype == torch.bfloat16)
         self.objective = Objective(student.model, lessons, recipe.loss, ranks.device, dtype)
         new_names = {name for name, weight in self.objective.named_parameters() if weight in student.new_parameters}
-        self._module = distribute(self.objective, recipe, ranks)
-        self.optimizer = build_optimizer(self.objective, recipe.optimizer, new_names)
+        try:
+            self._module = distribute(self.objective, recipe, ranks)
+            self.optimizer = build_optimizer(self.objective, recipe.optimizer, new_names)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise CachepipeError(
+                f"{source.name} and its optimiser do not fit on {ranks.device}. "
+                'Shard them over several workers with train.parallel = "fsdp", or train less with --lora-rank.'
+            ) from None
         self.batcher = make_batcher(self.objective, recipe, ranks)
         self.parameters = sum(weight.numel() for weight in student.model.parameters())
         self.trainable = sum(weight.numel() for weight in student.model.parameters() if weight.requires_grad)

@@ -6,8 +6,9 @@ import torch
 
 from cachepipe import InputError, Targets, sparse_kl
 from cachepipe import targets as targets_module
-from cachepipe.losses import fused
-from cachepipe.losses.fused import Term, fused_loss
+from cachepipe.losses import sweep
+from cachepipe.losses.fused import fused_loss
+from cachepipe.losses.sweep import Term
 from cachepipe.targets import ExactTargets, Head
 from tests import tiny
 
@@ -18,7 +19,7 @@ KINDS = ["forward_kl", "reverse_kl", "jsd"]
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(fused, "chunk_rows", lambda *_: 10)
+    monkeypatch.setattr(sweep, "chunk_rows", lambda *_: 10)
     monkeypatch.setattr(targets_module, "_BLOCK_ELEMENTS", 4 * VOCAB)
 
 
@@ -163,7 +164,7 @@ def test_autocast_multiplies_in_bf16_and_keeps_gradients_in_fp32():
 
 
 def test_a_frozen_head_skips_its_product(monkeypatch):
-    monkeypatch.setattr(fused, "_accumulate", None)
+    monkeypatch.setattr(sweep, "_accumulate", None)
     hidden = torch.randn(ROWS, WIDTH, requires_grad=True)
     sparse_kl(hidden, torch.randn(VOCAB, WIDTH), Targets.from_logits(torch.randn(ROWS, VOCAB))).backward()
     assert hidden.grad.abs().sum() > 0

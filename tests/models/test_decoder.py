@@ -87,3 +87,26 @@ def test_a_document_that_switches_rotary_frequencies_runs_alone():
 )
 def test_only_a_table_of_positions_is_a_hard_limit(kind, changes, expected):
     assert position_limit(tiny.model(kind, **changes)) == expected
+
+
+@pytest.mark.parametrize(("kind", "launches"), [("llama", 2), ("mistral", 0)])
+@torch.no_grad()
+def test_variable_length_attention_gets_the_right_arguments(kind, launches, monkeypatch):
+    """torch's kernel needs a GPU, so plain attention stands in for it. A sliding window must not reach it."""
+    calls = []
+
+    def plain(query, key, value, starts, _, longest, __, *, scale, window_size):
+        calls.append(longest)
+        assert window_size == (-1, 0) and starts.dtype == torch.int32 and longest == starts.diff().max()
+        pieces = zip(
+            *(each.transpose(0, 1).split(starts.diff().tolist(), 1) for each in (query, key, value)), strict=True
+        )
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*piece, is_causal=True, scale=scale) for piece in pieces], 1).transpose(0, 1)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain)
+    decoder = probed(tiny.model(kind))
+    expected = decoder.run(sharing_a_prefix())["final"]
+    decoder._use("varlen")
+    torch.testing.assert_close(decoder.run(sharing_a_prefix())["final"], expected, rtol=1e-4, atol=1e-4)
+    assert len(calls) == launches

@@ -129,8 +129,13 @@ def test_the_best_model_is_kept_with_its_step_and_score(job, saved):
 @pytest.mark.parametrize("operation", ["rename", "symlink_to", "replace"])
 def test_a_crash_while_the_best_model_is_replaced_leaves_one(operation, job, monkeypatch):
     job |= {"steps": 3, "eval_every": 1, "save_every": 1}
+    original = getattr(Path, operation)
+
+    def unless_best(path, target):
+        return crash() if Path(target).name.startswith("best") else original(path, target)
+
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        before_step(patch, 2, lambda: patch.setattr(Path, operation, lambda *_: crash()))
+        before_step(patch, 2, lambda: patch.setattr(Path, operation, unless_best))
         run("train", **job)
     assert json.loads((job["out"] / "best/best.json").read_text())["step"] == 1
     assert tiny.load(job["out"] / "best").config.num_hidden_layers == 2
@@ -173,3 +178,24 @@ def test_a_real_kill_at_a_random_moment_changes_no_bit(job, tmp_path):
     assert "Resuming" in run("train", **job).err
     assert_same_weights(job["out"], tmp_path / "unbroken")
     assert timeless(job["out"]) == timeless(tmp_path / "unbroken")
+
+
+def test_a_failure_in_the_last_evaluation_costs_no_training_and_repeats_no_line(job, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        before_step(patch, 3, lambda: patch.setattr(Trainer, "evaluate", lambda *_: crash()))
+        run("train", steps=3, **job)
+    assert saved_steps(job["out"]) == [3]
+    run("train", steps=3, **job)
+    shutil.rmtree(job["out"] / "final")
+    run("train", steps=3, **job)
+    assert [line["step"] for line in metrics(job["out"], "eval")] == [0, 3]
+
+
+def test_a_finished_model_and_a_users_own_files_are_never_replaced(job, tmp_path):
+    (notes := job["out"] / "best-2025-notes").mkdir(parents=True)
+    run("train", steps=2, **job)
+    shutil.rmtree(job["out"] / "checkpoints")
+    assert "no whole checkpoint" in run("train", steps=4, code=2, **job).err
+    assert "already done" in run("train", steps=2, **job).err and notes.exists()
+    (tmp_path / "recipe.toml").write_text("# mine")
+    assert "already holds recipe.toml" in run("train", code=2, **job | {"out": tmp_path}).err

@@ -130,6 +130,8 @@ def test_lora_is_saved_as_an_adapter_and_merged(kind, flags, job, saved):
     assert ran["eval_after"]["forward_kl"] < ran["eval_before"]["forward_kl"]
     for folder in (ran["model"], ran["adapter"]):
         assert_reloads_as_evaluated(ran, job, folder)
+    base = json.loads((job["out"] / "final/adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert base == (None if flags else str(job["student"]))
     if not flags:
         adapted = PeftModel.from_pretrained(tiny.load(job["student"]), ran["adapter"])
         torch.testing.assert_close(

@@ -1,0 +1,248 @@
+"""Both stages against what people would otherwise run, on SmolLM2-135M or on a model of its shape."""
+
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import harness
+from benchmarks.workload import prepare
+from cachepipe.cache.ledger import adopt_plan, open_ledger
+from cachepipe.cache.records import Counts
+from cachepipe.cache.writer import Writer
+from cachepipe.config.recipe import load_recipe
+from cachepipe.models.decoder import Decoder
+from cachepipe.student.batches import Batcher
+from cachepipe.student.build import student_source
+from cachepipe.student.order import Joined
+from cachepipe.student.ranks import Ranks
+from cachepipe.student.run import lessons_for, train
+from cachepipe.student.trainer import Trainer
+from cachepipe.teacher import job as jobs
+from cachepipe.teacher.run import build_cache
+from cachepipe.teacher.worker import load_scorer
+
+
+def load(name, work, dtype=None):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype or harness.compute_dtype(work.device)).to(work.device)
+
+
+def cache_recipe(work, name, data, **more):
+    flags = {"teacher.model": work.student, "teacher.devices": str(work.device), "data.eval_fraction": 0}
+    return load_recipe(flags=flags | data | {"cache.out": str(work.folder / name)} | more)
+
+
+def chat_cache(work, options):
+    """The student writes it, which is quicker and gives targets of the same shape."""
+    rows = options.chats_a_step * (options.repeats + 1)
+    recipe = cache_recipe(work, "chats", work.chats, **{"data.max_rows": rows, "cache.unit_rows": options.chats_a_step})
+    build_cache(recipe)
+    return open_ledger(recipe.cache.out, recipe.storage)
+
+
+def step(work, options):
+    """Every rival takes the same chats in each repeat, with fp32 weights, fused AdamW and clipping."""
+    ledger, device = chat_cache(work, options), work.device
+    recipe = load_recipe(flags={"student.model": work.student})
+    trainer = Trainer(student_source(recipe), recipe, lessons_for([ledger], recipe), Ranks(device))
+    units = [Joined({0: ledger}).items(unit, held_out=None) for unit in range(options.repeats + 1)]
+    model = load(work.student, work, torch.float32).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, betas=(0.9, 0.95), fused=True)
+
+    def rival(collate, backward):
+        batches = []
+        for items in units:
+            documents = [item.entries[0].load() for item in items]
+            batches.append(
+                collate(
+                    [doc.input_ids for doc in documents],
+                    [doc.input_ids.where(doc.loss_mask, -100) for doc in documents],
+                )
+            )
+
+        def run():
+            backward({key: value.to(device) for key, value in batches.pop(0).items()})
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return run
+
+    def padded(ids, labels):
+        columns = {
+            "input_ids": (ids, 0),
+            "labels": (labels, -100),
+            "attention_mask": (list(map(torch.ones_like, ids)), 0),
+        }
+        return {key: pad_sequence(rows, batch_first=True, padding_value=fill) for key, (rows, fill) in columns.items()}
+
+    def packed(ids, labels):
+        columns = {"input_ids": ids, "labels": labels, "position_ids": [torch.arange(len(row)) for row in ids]}
+        return {key: torch.cat(rows)[None] for key, rows in columns.items()}
+
+    def cross_entropy(batch):
+        with trainer.objective.autocast():
+            loss = model(**batch, use_cache=False).loss
+        loss.backward()
+
+    def liger(batch):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        labels = batch.pop("labels")[0, 1:]
+        with trainer.objective.autocast():
+            states = model.model(**batch, use_cache=False).last_hidden_state[0, :-1]
+            loss = LigerFusedLinearCrossEntropyLoss()(model.lm_head.weight, states, labels)
+        loss.backward()
+
+    def gkd():
+        from datasets import Dataset
+        from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+        on_gpu = device.type == "cuda"
+        settings = {"use_cpu": not on_gpu, "bf16": on_gpu, "gradient_checkpointing": False, "report_to": []}
+        arguments = GKDConfig(output_dir=work.folder / "gkd", lmbda=0, beta=0, temperature=1, **settings)
+        unused = Dataset.from_list([{"messages": [{"role": "user", "content": "a"}]}])
+        tokenizer = AutoTokenizer.from_pretrained(work.student)
+        live = GKDTrainer(model, load(work.teacher, work), arguments, train_dataset=unused, processing_class=tokenizer)
+        live.current_gradient_accumulation_steps = 1
+
+        def backward(batch):
+            with trainer.objective.autocast():
+                live.training_step(model, batch)
+
+        return rival(padded, backward)
+
+    numbers = count()
+    rivals = {
+        "ours": lambda: trainer.update(trainer.batcher(units[next(numbers)]), step=1, lr=1e-5),
+        "padded fine-tuning": rival(padded, cross_entropy),
+        "packed fine-tuning": rival(packed, cross_entropy),
+        "GKDTrainer": gkd(),
+    }
+    if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+        rivals["packed fine-tuning with Liger"] = rival(packed, liger)
+    seconds = harness.in_turn(rivals, device, options.repeats)
+    tokens = [sum(item.tokens for item in items) for items in units[1:]]
+    harness.report("training, tokens/s", harness.ratios(tokens, seconds["ours"]))
+    for name, target in zip(list(rivals)[1:], (1.3, 1.0, 2.5, 0.95), strict=False):
+        harness.report(f"training speed / {name}", harness.ratios(seconds[name], seconds["ours"]), at_least=target)
+
+
+@torch.no_grad()
+def stage_one(work, options):
+    """Scoring, encoding, writing and committing a unit, against the model's forward pass on the same batches."""
+    job = jobs.prepare(cache_recipe(work, "stage-one", work.text, **{"data.max_length": 512}))
+    scorer, ledger, model = load_scorer(job, 0), adopt_plan(job.store, job.plan), load(work.student, work)
+    rows = scorer.batch_tokens // 512
+    texts = [text for text in job.source.load(0, 300).documents if len(text.input_ids) == 512]
+    texts = (texts * 4)[: rows * (2 if work.device.type == "cpu" else 8)]
+    batches = torch.stack([torch.from_numpy(text.input_ids) for text in texts]).split(rows)
+    units = count()
+
+    def ours():
+        with Writer(ledger, rank=0, shard_size=2**29) as writer:
+            unit = next(units)
+            for scored in scorer.score(texts):
+                writer.add(unit, scored.collect, scored.size)
+            writer.commit(unit, Counts())
+
+    def bare():
+        for batch in batches:
+            model(batch.to(work.device), use_cache=False)
+
+    seconds = harness.in_turn({"ours": ours, "bare": bare}, work.device, options.repeats)
+    note = f"{512 * len(texts) / statistics.median(seconds['ours']):.0f} tokens/s"
+    harness.report(
+        "stage one speed / bare forward", harness.ratios(seconds["bare"], seconds["ours"]), at_least=0.9, note=note
+    )
+
+
+@torch.no_grad()
+def packing(work, options):
+    """8,192 tokens in documents of 128, up to the head."""
+    batch, model, decoder = (
+        torch.randint(2, 49152, (64, 128)),
+        load(work.student, work),
+        Decoder(load(work.student, work), work.device),
+    )
+    decoder.probe()
+    rivals = {
+        "packed": lambda: decoder.run(list(batch)),
+        "batch": lambda: model.model(batch.to(work.device), use_cache=False),
+    }
+    seconds = harness.in_turn(rivals, work.device, options.repeats, warm_up=work.device.type == "cuda")
+    harness.report("packed forward time / batch", harness.ratios(seconds["packed"], seconds["batch"]), at_most=1.15)
+
+
+def reading(work, options):
+    """One core's pace through checking, decoding and batching; then a real run's waits, from disk and over HTTP."""
+    chats = chat_cache(work, options)
+    text = cache_recipe(work, "text", work.text, **{"data.max_rows": 8, "cache.unit_rows": 8})
+    build_cache(text)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    batcher = Batcher(lambda lengths: [list(range(len(lengths)))], 0, 1)
+    for name, ledger in (("chats", chats), ("web text", open_ledger(text.cache.out, text.storage))):
+        speeds = []
+        for _ in range(10 * options.repeats):
+            start = time.perf_counter()
+            for unit in range(ledger.units()):
+                batcher(Joined({0: ledger}).items(unit, held_out=None))
+            speeds.append(ledger.manifest.counts.tokens / (time.perf_counter() - start))
+        harness.report(
+            f"reading {name}, thousand tokens/s on one core", [speed / 1e3 for speed in speeds], at_least=500
+        )
+    torch.set_num_threads(threads)
+
+    command = [sys.executable, "-m", "cachepipe", "serve", chats.store.location, "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            places = {"local": chats.store.location, "HTTP": json.loads(server.stdout.readline())["url"]}
+            for name, place in places.items():
+                flags = {"train.manifests": place, "student.model": work.student, "student.devices": str(work.device)}
+                flags |= {"train.out": str(work.folder / name), "storage.local_dir": str(work.folder / "copies")}
+                flags |= {"train.batch_tokens": 64 * options.chats_a_step, "train.steps": 4, "train.shuffle_units": 1}
+                train(load_recipe(flags=flags))
+                lines = list(map(json.loads, (work.folder / name / "metrics.jsonl").read_text().splitlines()))
+                tokens = [line["tokens"] for line in lines]
+                seconds = sum(
+                    (now - before) / line["tokens_per_second"]
+                    for before, now, line in zip([0, *tokens], tokens, lines, strict=False)
+                )
+                waited = sum(line["data_wait_seconds"] for line in lines)
+                harness.report(
+                    f"share of training spent waiting, {name}",
+                    waited / seconds,
+                    at_most=0.02,
+                    note="the cold start included",
+                )
+        finally:
+            server.terminate()
+
+
+def main():
+    parts = {part.__name__: part for part in (step, stage_one, packing, reading)}
+    parser = harness.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--text", help="JSON Lines with `text`")
+    parser.add_argument("--chats", help="JSON Lines with `question` and `answer`")
+    parser.add_argument("--chats-a-step", type=int, default=8)
+    options = parser.parse_args()
+    harness.describe(options.device)
+    with tempfile.TemporaryDirectory() as folder:
+        work = prepare(options, Path(folder))
+        for name in options.only:
+            parts[name](work, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""What the speed benchmarks run on: SmolLM2 with real data or, with no download, its shapes with random tokens."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from benchmarks.methods import LARGE, SMALL
+from tests.tiny import write_rows
+
+VOCAB = 49152
+SHAPES = {  # width, inner width, depth, heads, key heads
+    "student": (576, 1536, 30, 9, 3),
+    "teacher": (960, 2560, 32, 15, 5),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    student: str
+    teacher: str
+    text: dict  # settings of [data]
+    chats: dict
+    folder: Path
+    device: torch.device
+
+
+def prepare(options, folder):
+    if options.text and options.chats:
+        chats = {"data.sources": options.chats, "data.prompt_field": "question", "data.reply_field": "answer"}
+        return Workload(SMALL, LARGE, {"data.sources": options.text}, chats, folder, options.device)
+    if options.text or options.chats:
+        raise SystemExit("Give both --text and --chats for real weights, or neither for models built from configs.")
+    core = Tokenizer(models.WordLevel({str(id_): id_ for id_ in range(VOCAB)}, unk_token="0"))
+    for name, (width, inner, depth, heads, key_heads) in SHAPES.items():
+        sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth}
+        sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads, "max_position_embeddings": 8192}
+        config = LlamaConfig(vocab_size=VOCAB, tie_word_embeddings=True, **sizes)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / name)
+        PreTrainedTokenizerFast(tokenizer_object=core, pad_token="0", eos_token="1").save_pretrained(folder / name)
+    rng = random.Random(0)
+
+    def source(name, lengths):
+        rows = [
+            {"input_ids": rng.choices(range(2, VOCAB), k=prompt + reply), "loss_mask": [0] * prompt + [1] * reply}
+            for prompt, reply in lengths
+        ]
+        return {"data.sources": str(write_rows(folder / name, rows))}
+
+    chats = source("chats.jsonl", [(rng.randint(60, 130), rng.randint(40, 220)) for _ in range(2000)])
+    text = source("text.jsonl", [(1, 511)] * 600)
+    return Workload(str(folder / "student"), str(folder / "teacher"), text, chats, folder, options.device)

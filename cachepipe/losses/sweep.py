@@ -1,0 +1,228 @@
+"""One pass over the rows: the three products of each chunk, and between them logits turned into their gradient."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cachepipe.losses.divergences import Divergence, bucket_, dense_, listed_logprobs_
+from cachepipe.targets import ExactTargets, Head, SparseTargets, Targets, at_least_fp32, block_rows
+
+# One buffer of logits. Larger chunks only save passes over the head, which matters more on a GPU.
+_CHUNK_BYTES = {"cpu": 2**27, "cuda": 2**30}
+_MIN_CHUNK_ROWS = 256
+_KERNEL_ENTRIES = 256  # the kernel compares each of a row's entries with every other
+Kernel = Callable[[Tensor, Head, Tensor, Tensor, float, float], Tensor]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One part of a loss: a divergence from targets at their temperature, or cross-entropy on token ids [N]."""
+
+    targets: Targets | Tensor
+    weight: float = 1.0
+    divergence: Divergence = "forward_kl"
+    beta: float = 0.5
+
+    @property
+    def temperature(self) -> float:
+        return 1.0 if isinstance(self.targets, Tensor) else self.targets.temperature
+
+    @property
+    def entries(self) -> int:
+        """For a term that is a weighted sum of the student's log-probabilities, how many a row has. Otherwise 0."""
+        if isinstance(self.targets, SparseTargets):
+            return self.targets.ids.shape[1] * (self.targets.tail == "sample" and self.divergence == "forward_kl")
+        return int(isinstance(self.targets, Tensor))
+
+
+def suits_kernel(terms: Sequence[Term]) -> bool:
+    entries = [term.entries for term in terms]
+    return all(entries) and sum(entries) <= _KERNEL_ENTRIES and len({term.temperature for term in terms}) == 1
+
+
+def chunk_rows(columns: int, dtype: torch.dtype, device: torch.device) -> int:
+    rows = _CHUNK_BYTES.get(device.type, _CHUNK_BYTES["cpu"]) // (columns * dtype.itemsize)
+    return min(4096, max(_MIN_CHUNK_ROWS, 1 << rows.bit_length() >> 1))  # a power of two
+
+
+def logits_buffer(rows: int, columns: int, like: Tensor) -> Tensor:
+    """Rows are aligned, and an odd number of cache lines apart: a round stride makes the products 10% slower."""
+    line = 64 // like.dtype.itemsize
+    return like.new_empty(rows, (-(-columns // line) | 1) * line)[:, :columns]
+
+
+class Sweep:
+    """One sweep over the rows, in chunks for the products and in smaller blocks for the elementwise work."""
+
+    def __init__(
+        self,
+        hidden: Tensor,
+        head: Head,
+        terms: Sequence[Term],
+        *,
+        needs: Sequence[bool] = (False, False, False),
+        count_agreement: bool = False,
+        kernel: Kernel | None = None,
+    ) -> None:
+        self.device = hidden.device
+        self.dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
+        if torch.is_autocast_enabled(self.device.type):
+            self.dtype = torch.get_autocast_dtype(self.device.type)
+        precise = torch.promote_types(self.dtype, torch.float32)
+        self.hidden = hidden.detach().to(self.dtype)
+        self.head = replace(head, weight=head.weight.detach().to(self.dtype))
+        self.terms = terms
+        self.count_agreement = count_agreement
+        self.kernel = kernel
+        self.wants_gradient = any(needs)
+        self.sums = torch.zeros(len(terms), dtype=precise, device=self.device)
+        self.agreement = torch.zeros_like(self.sums)
+        self.hidden_gradient = torch.empty_like(self.hidden) if needs[0] else None
+        self.weight_gradient = self.sums.new_empty(head.weight.shape) if needs[1] else None
+        self.bias_gradient = self.sums.new_zeros(len(head.weight)) if needs[2] else None
+
+    def run(self) -> Tensor:
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            rows, columns = len(self.hidden), len(self.head.weight)
+            chunks = -(-rows // chunk_rows(columns, self.dtype, self.device))
+            size = -(-rows // chunks) if rows else 1  # equal chunks: a short last one would cost a pass over the head
+            buffer = logits_buffer(size, columns, self.hidden)
+            exact = {id(term.targets): term.targets for term in self.terms if isinstance(term.targets, ExactTargets)}
+            teacher_buffers = {
+                key: logits_buffer(size, targets.vocab_size, self.hidden) for key, targets in exact.items()
+            }
+            step = size if self.kernel else block_rows(columns, self.device)
+            for start in range(0, rows, size):
+                chunk = slice(start, start + size)
+                states = self.hidden[chunk]
+                products = torch.mm(states, self.head.weight.T, out=buffer[: len(states)])
+                teachers = {
+                    key: torch.mm(
+                        targets.states[chunk].to(self.dtype),
+                        targets.head.to(self.device, self.dtype).weight.T,
+                        out=teacher_buffers[key][: len(states)],
+                    )
+                    for key, targets in exact.items()
+                }
+                for first in range(0, len(states), step):
+                    block = slice(first, min(first + step, len(states)))
+                    logprobs = {key: self._teacher_logprobs(exact[key], part[block]) for key, part in teachers.items()}
+                    self._block(products[block], slice(start + block.start, start + block.stop), logprobs)
+                if self.hidden_gradient is not None:
+                    torch.mm(products, self.head.weight, out=self.hidden_gradient[chunk])
+                if self.weight_gradient is not None:
+                    _accumulate(self.weight_gradient, products.T, states, first=not start)
+            if not rows and self.weight_gradient is not None:
+                self.weight_gradient.zero_()
+        return self.sums
+
+    def _teacher_logprobs(self, targets: ExactTargets, products: Tensor) -> Tensor:
+        logits = targets.head.to(self.device, self.dtype).finish_(at_least_fp32(products))
+        return (logits if targets.temperature == 1 else logits.div_(targets.temperature)).log_softmax(1)
+
+    def _block(self, products: Tensor, rows: slice, teacher_logprobs: dict[int, Tensor]) -> None:
+        """Add the losses of `products` [n, V] to the sums, and overwrite them with their gradient."""
+        if self.kernel:
+            return self._block_by_kernel(self.kernel, products, rows)
+        logits = self.head.finish_(at_least_fp32(products))
+        if self.count_agreement:
+            self._count_agreement(logits.argmax(1), rows, teacher_logprobs)
+        slope = None
+        if self.wants_gradient and self.head.softcap is not None:
+            slope = (logits / self.head.softcap).square_().neg_().add_(1)
+        *earlier, (temperature, last) = self._passes(rows, teacher_logprobs)
+        others = None
+        for other_temperature, overwrite in earlier:
+            overwrite(scratch := logits / other_temperature)
+            others = scratch if others is None else others.add_(scratch)
+        last(logits if temperature == 1 else logits.div_(temperature))
+        if not self.wants_gradient:
+            return
+        if others is not None:
+            logits.add_(others)
+        if slope is not None:
+            logits.mul_(slope)
+        if self.bias_gradient is not None:
+            self.bias_gradient += logits.sum(0)
+        if logits is not products:
+            products.copy_(logits)
+
+    def _passes(self, rows: slice, teacher_logprobs: dict[int, Tensor]) -> list[tuple[float, Callable[[Tensor], None]]]:
+        """The terms as functions that each overwrite one copy of the logits, divided by a temperature."""
+        passes: list[tuple[float, Callable[[Tensor], None]]] = []
+        sharing_softmax = defaultdict(list)
+        for index, term in enumerate(self.terms):
+            if term.entries:
+                sharing_softmax[term.temperature].append(index)
+            else:
+                passes.append((term.temperature, partial(self._divergence, index, rows, teacher_logprobs)))
+        return passes + [(key, partial(self._entropies, indices, rows)) for key, indices in sharing_softmax.items()]
+
+    def _gradient_weight(self, term: Term) -> float | None:
+        return term.weight * self.head.scale / term.temperature if self.wants_gradient else None
+
+    def _divergence(self, index: int, rows: slice, teacher_logprobs: dict[int, Tensor], logits: Tensor) -> None:
+        term = self.terms[index]
+        settings = term.divergence, term.beta, self._gradient_weight(term)
+        if isinstance(term.targets, SparseTargets):
+            self.sums[index] += bucket_(logits, term.targets[rows], *settings).sum()
+        else:
+            self.sums[index] += dense_(logits, teacher_logprobs[id(term.targets)], *settings).sum()
+
+    def _listed(self, term: Term, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Ids [n, W], their weights, and the entropy that separates the cross-entropy from the KL."""
+        targets = term.targets[rows]
+        if isinstance(targets, Tensor):
+            return targets[:, None], self.sums.new_ones(len(targets), 1), self.sums.new_zeros(())
+        assert isinstance(targets, SparseTargets)
+        shares = targets.log_weights.to(self.sums.dtype).exp()
+        shares /= shares.sum(1, keepdim=True)  # rounding would otherwise leak into every column's gradient
+        return targets.ids.long(), shares, targets.entropy()
+
+    def _add_listed(self, index: int, logprobs: Tensor, shares: Tensor, entropy: Tensor) -> None:
+        self.sums[index] -= ((shares * logprobs).where(shares > 0, 0).sum(1) + entropy).sum()
+
+    def _entropies(self, indices: list[int], rows: slice, logits: Tensor) -> None:
+        ids, shares, entropies = zip(*(self._listed(self.terms[index], rows) for index in indices), strict=True)
+        weights = [self._gradient_weight(self.terms[index]) for index in indices]
+        logprobs = listed_logprobs_(logits, list(zip(ids, shares, weights, strict=True)))
+        for each in zip(indices, logprobs, shares, entropies, strict=True):
+            self._add_listed(*each)
+
+    def _block_by_kernel(self, kernel: Kernel, products: Tensor, rows: slice) -> None:
+        ids, shares, entropies = zip(*(self._listed(term, rows) for term in self.terms), strict=True)
+        weights = [self._gradient_weight(term) or 0.0 for term in self.terms]
+        weighted = torch.cat([share * weight for share, weight in zip(shares, weights, strict=True)], 1)
+        logprobs = kernel(products, self.head, torch.cat(ids, 1), weighted, sum(weights), self.terms[0].temperature)
+        for index, each in enumerate(
+            zip(logprobs.split([len(part.T) for part in ids], 1), shares, entropies, strict=True)
+        ):
+            self._add_listed(index, *each)
+        if self.bias_gradient is not None:
+            self.bias_gradient += products.sum(0, dtype=self.sums.dtype)
+
+    def _count_agreement(self, best: Tensor, rows: slice, teacher_logprobs: dict[int, Tensor]) -> None:
+        for index, term in enumerate(self.terms):
+            if isinstance(term.targets, Tensor):
+                wanted = term.targets[rows]
+            elif isinstance(term.targets, SparseTargets):
+                wanted = term.targets.ids[rows, 0]
+            else:
+                wanted = teacher_logprobs[id(term.targets)].argmax(1)
+            self.agreement[index] += (best == wanted).sum()
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    """total += left @ right, where `total` is fp32 even if the factors are not. At `first` it holds nothing yet."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=int(not first))
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(not first), out=total)
+    elif first:
+        total.copy_(left @ right)
+    else:
+        total += left @ right
