@@ -67,19 +67,24 @@ def int4(data, folder):
     report("held-out KL, the export reloaded", export["forward_kl"], note=f"{export['loss_tokens']} tokens")
 
 
-def rounds(data, folder):
+def rounds(data, folder, student=SMALL):
     """Reverse KL on the student's own answers to held-out prompts."""
     flags = ["--rounds", 12, "--prompts", 6, "--max-new-tokens", 48, "--loss", "reverse_kl", "--lr", 1e-4]
     flags += [*FIELDS, "--eval-fraction", 0.05, "--set", "rounds.eval_prompts=24"]
-    run = command("rounds", "--teacher", LARGE, "--student", SMALL, "--data", data, "--out", folder / "run", *flags)
+    run = command("rounds", "--teacher", LARGE, "--student", student, "--data", data, "--out", folder / "run", *flags)
     for key in ("eval_before", "eval_after"):
         report(
             f"reverse KL at step {run[key]['step']}", run[key]["reverse_kl"], note=f"{run[key]['loss_tokens']} tokens"
         )
 
 
+def rounds_base(data, folder):
+    """The same for the base model, which has yet to learn the teacher's way of answering."""
+    rounds(data, folder, SMALL.removesuffix("-Instruct"))
+
+
 def main():
-    methods = {method.__name__: method for method in (size, gradient, exact, int4, rounds)}
+    methods = {method.__name__: method for method in (size, gradient, exact, int4, rounds, rounds_base)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("method", choices=methods)
     parser.add_argument("data", help="JSON Lines: `question` and `answer` for int4 and rounds, otherwise `text`")

@@ -84,7 +84,8 @@ def main():
                 scores.append(score)
             rows[name] = cache["bytes_per_token"], scores
             live = rows["live teacher"][1][: len(scores)]
-            note = f"{rows[name][0]:.1f} bytes a token; KL from {start:.4f} to {', '.join(f'{each:.4f}' for each in scores)}"
+            ends = ", ".join(f"{each:.4f}" for each in scores)
+            note = f"{rows[name][0]:.1f} bytes a token; KL from {start:.4f} to {ends}"
             share = (start - statistics.mean(scores)) / (start - statistics.mean(live))
             report(
                 f"share of the live teacher's fall, {name}",

@@ -9,6 +9,7 @@ import cachepipe
 from cachepipe.config.student import SampleSettings
 from cachepipe.models.decoder import Decoder
 from cachepipe.models.generation import generate
+from cachepipe.rounds.feed import RoundsFeed
 from cachepipe.student import sampling
 from tests import tiny
 from tests.commands import metrics, run
@@ -161,3 +162,30 @@ def test_two_ranks_run_the_rounds_of_one(job, tmp_path):
     run("rounds", **job | {"out": tmp_path / "one"})
     run("rounds", workers=2, **job)
     assert_same_weights(job["out"], tmp_path / "one", 1e-5)
+
+
+def test_a_held_out_prompt_is_never_trained_on(job, saved, tmp_path, monkeypatch):
+    rows = [{"prompt": f"question {n % 8}", "completion": f"answer {n}"} for n in range(40)]
+    data = tiny.write_rows(tmp_path / "repeats.jsonl", rows)
+    run("sample", student=saved(), data=data, out=tmp_path / "answers.jsonl", max_new_tokens=3)
+    run(
+        "cache",
+        teacher=saved(),
+        data=tmp_path / "answers.jsonl",
+        out=tmp_path / "cache",
+        eval_fraction=0.5,
+        tokens_only=True,
+    )
+    placed = {
+        (tuple(doc.input_ids[~doc.loss_mask].tolist()), doc.split) for doc in cachepipe.open_cache(tmp_path / "cache")
+    }
+    assert len(placed) == 8 and len({split for _, split in placed}) == 2
+    placed, produce = set(), RoundsFeed._produce
+
+    def noting(self, split, picked):
+        placed.update((documents[0].input_ids.tobytes(), split) for _, documents, _ in picked)
+        return produce(self, split, picked)
+
+    monkeypatch.setattr(RoundsFeed, "_produce", noting)
+    run("rounds", **job | {"data": data, "eval_fraction": 0.5, "rounds": 1, "prompts": 40})
+    assert len(placed) == 8 and len({split for _, split in placed}) == 2

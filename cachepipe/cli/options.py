@@ -90,10 +90,27 @@ manifest_argument = click.argument("manifest")
 student_flag = setting("--student", "student.model", "A Hub id or a folder.", metavar="MODEL")
 teacher_flag = setting("--teacher", "teacher.model", "A Hub id or a folder.", metavar="MODEL")
 data_flags = stacked(
-    setting("--data", "data.sources", "A source of rows. Repeat it for several.", multiple=True, metavar="SOURCE"),
+    setting(
+        "--data",
+        "data.sources",
+        "A file, folder, glob, URL or Hub data set. Repeat it for several.",
+        multiple=True,
+        metavar="SOURCE",
+    ),
     setting("--text-field", "data.text_field", "The field that holds plain text.", metavar="NAME"),
     setting("--prompt-field", "data.prompt_field", "The field that holds the prompt.", metavar="NAME"),
     setting("--reply-field", "data.reply_field", "The field that holds the reply.", metavar="NAME"),
+    setting(
+        "--chat-template", "data.chat_template", "A Jinja file to use in place of the tokenizer's.", metavar="FILE"
+    ),
+    setting(
+        "--learn",
+        "data.learn",
+        "What is learned in a chat. [assistant]",
+        type=click.Choice(["assistant", "last", "each", "everything"]),
+    ),
+    setting("--shuffle", "data.shuffle", "Shuffle the rows, before --max-rows applies.", is_flag=True),
+    setting("--skip-bad-rows", "data.skip_bad_rows", "Skip and count broken rows.", is_flag=True),
     setting("--max-length", "data.max_length", "The most tokens in a document. [2048]", type=int),
     setting("--max-rows", "data.max_rows", "Use only this many rows.", type=int),
     setting("--eval-fraction", "data.eval_fraction", "The share of rows held out. [0.01]", type=float),

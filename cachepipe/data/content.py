@@ -55,6 +55,12 @@ class Tokens:
     input_ids: NDArray[np.int64]  # [T]
     loss_mask: NDArray[np.bool_]  # [T]
     split: Split | None = None
+    sampled: bool = False  # a model wrote the reply, so the prompt alone decides the split
+
+    def prompt_ids(self) -> NDArray[np.int64]:
+        """Those before the last learned run."""
+        starts = np.flatnonzero(self.loss_mask[1:] & ~self.loss_mask[:-1]) + 1
+        return self.input_ids[: starts[-1] if len(starts) else None]
 
 
 @dataclass(frozen=True)

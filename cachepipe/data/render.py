@@ -15,7 +15,7 @@ from cachepipe.config.rendering import RenderSettings
 from cachepipe.data.content import Chat, Content, Skipped, Text, Tokens
 from cachepipe.data.fields import list_fields
 from cachepipe.data.rows import Row
-from cachepipe.data.split import split_of
+from cachepipe.data.split import prompt_split_of, split_of
 from cachepipe.data.template import ChatTemplate, UnusableChatError
 from cachepipe.data.template_source import check_arguments, install_template, named_templates, template_fingerprint
 from cachepipe.data.turns import MaskedChat, Span, TurnFinder, assistant_runs, up_to
@@ -96,14 +96,12 @@ class Renderer:
             input_ids = self._chat_prompt(row, row.content)
         elif isinstance(row.content, Tokens):
             self._check_ids(row, row.content)
-            mask = row.content.loss_mask
-            reply_starts = np.flatnonzero(mask[1:] & ~mask[:-1]) + 1
-            input_ids = row.content.input_ids[: reply_starts[-1] if len(reply_starts) else None]
+            input_ids = row.content.prompt_ids()
         else:
             return None
         if input_ids is None or len(input_ids) == 0:
             return None
-        split = split_of(row.content, self._settings.eval_fraction)
+        split = prompt_split_of(row.content, self._settings.eval_fraction)
         return Tokenized(input_ids, np.zeros(len(input_ids), dtype=np.bool_), split, row.place)
 
     def _filtered(self, content: Content) -> str | None:

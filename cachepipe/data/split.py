@@ -2,10 +2,12 @@
 
 import json
 import unicodedata
+from dataclasses import replace
+from itertools import dropwhile
 
 import xxhash
 
-from cachepipe.data.content import Content, Message, Skipped, Text, Tokens
+from cachepipe.data.content import Chat, Content, Message, Skipped, Text, Tokens
 from cachepipe.documents import Split
 
 
@@ -15,12 +17,22 @@ def split_of(content: Content, eval_fraction: float) -> Split:
     if isinstance(content, Tokens):
         if content.split is not None:
             return content.split
-        key = content.input_ids.astype("<i8").tobytes()
+        key = (content.prompt_ids() if content.sampled else content.input_ids).astype("<i8").tobytes()
     elif isinstance(content, Text):
         key = _normalised(content.text)
     else:
         key = b"\0".join(map(_message_key, content.messages))
     return "eval" if xxhash.xxh3_64_intdigest(key) < eval_fraction * 2**64 else "train"
+
+
+def prompt_split_of(content: Content, eval_fraction: float) -> Split:
+    """For a row whose reply will be written anew: rows with one prompt fall on one side, whatever their replies."""
+    if isinstance(content, Tokens):
+        content = replace(content, sampled=True)
+    elif isinstance(content, Chat):
+        kept = list(dropwhile(lambda message: message.role == "assistant", reversed(content.messages)))
+        content = replace(content, messages=tuple(reversed(kept)))
+    return split_of(content, eval_fraction)
 
 
 def _message_key(message: Message) -> bytes:

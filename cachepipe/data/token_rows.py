@@ -19,7 +19,7 @@ def read_tokens(record: Mapping[str, Any]) -> Tokens:
     split = record.get("split")
     if split not in (None, "train", "eval"):
         raise BadRowError(f"`split` is {split!r:.40}. Use 'train' or 'eval', or leave it out")
-    return Tokens(input_ids, _loss_mask(record, input_ids), split)
+    return Tokens(input_ids, _loss_mask(record, input_ids), split, sampled="origin" in record)
 
 
 def _loss_mask(record: Mapping[str, Any], input_ids: NDArray[np.int64]) -> NDArray[np.bool_]:

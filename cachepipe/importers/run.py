@@ -32,7 +32,7 @@ from cachepipe.models.loading import ModelSource
 from cachepipe.models.vocabulary import id_range, vocabulary_fingerprint
 from cachepipe.report.wording import alignment_text
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
-from cachepipe.teacher.job import _choose_unit_rows as choose_unit_rows
+from cachepipe.teacher.job import choose_unit_rows
 from cachepipe.teacher.run import conclude, refuse_damage
 from cachepipe.teacher.worker import store_assets
 

@@ -13,7 +13,7 @@ from cachepipe.config.data import DataSettings
 from cachepipe.config.recipe import Recipe
 from cachepipe.data.corpus import Corpus
 from cachepipe.data.render import Renderer
-from cachepipe.data.split import split_of
+from cachepipe.data.split import prompt_split_of
 from cachepipe.documents import Split, Tokenized
 from cachepipe.errors import InputError
 from cachepipe.models.loading import ModelSource
@@ -44,7 +44,7 @@ class Prompts:
         while place < (rows if split == "eval" else last_found + 2 * rows):
             (row,) = setup.corpus.read(index := self._index(place, rows), index + 1)
             place += 1
-            if split_of(row.content, setup.data.eval_fraction) != split:
+            if prompt_split_of(row.content, setup.data.eval_fraction) != split:
                 continue
             if fixed := math.floor((taken + 1) * share) > math.floor(taken * share):
                 rendered = self._renderer.render([row])

@@ -42,8 +42,9 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     identity = describe(teacher, tokenizer, _cache_settings(recipe), device)
     own_tokenizer = tokenizer if recipe.student.random_init and not student.has_tokenizer() else student.tokenizer()
     check_vocabulary(student, own_tokenizer, tokenizer.get_vocab(), identity.targets.vocab_size)
-    adopt_template(own_tokenizer, tokenizer.chat_template)
     data = fit_length(recipe.data, teacher, student)
+    template = Renderer(tokenizer, data).template_fingerprint  # this also gives the tokenizer the user's own template
+    adopt_template(own_tokenizer, tokenizer.chat_template)
     corpus = open_corpus(data, recipe.storage)
     if corpus.rows is None:
         raise InputError("rounds goes through its prompts in a shuffled order, so it needs files. Download them.")
@@ -54,7 +55,7 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     fingerprints = {
         "student_weights": student.fingerprint,
         "caches": identity.comparable(),
-        "template": Renderer(tokenizer, data).template_fingerprint,
+        "template": template,
         "sources": [source.fingerprint for source in corpus.sources],
         "data": data.identity(),
         "sample": recipe.sample.model_dump(exclude={"out", "batch_size"}),
@@ -74,7 +75,7 @@ def _cache_settings(recipe: Recipe) -> CacheSettings:
     if recipe.rounds.sparse:
         if recipe.cache.exact:
             raise InputError("rounds.sparse and cache.exact contradict each other. Leave one out.")
-        return recipe.cache
+        return recipe.cache.model_copy(update={"temperature": recipe.loss.temperature or recipe.cache.temperature})
     if sparse_only := {"top_k", "tail"} & set(recipe.cache.changed()):
         raise InputError(f"cache.{min(sparse_only)} has no effect on exact targets. Set rounds.sparse = true.")
     return recipe.cache.model_copy(update={"exact": True})

@@ -84,13 +84,12 @@ def prepare(recipe: Recipe) -> Job:
     tokens = sum(len(document.input_ids) for document in sample.documents) / sample.rows
     loss_tokens = sum(int(document.loss_mask.sum()) for document in sample.documents) / sample.rows
     size = _typical_bytes(identity, tokens, loss_tokens)
-    unit_rows = unit_rows or _choose_unit_rows(source.rows, tokens, size)
-    names = {key: name for key in ("project", "experiment") if (name := getattr(cache, key))}
+    unit_rows = unit_rows or choose_unit_rows(source.rows, tokens, size)
     unit_count = None if source.rows is None else -(-source.rows // unit_rows)
     plan = (
         existing.plan
         if existing
-        else new_plan(identity, unit_rows=unit_rows, units=unit_count, order_seed=order_seed, **names)
+        else new_plan(identity, unit_rows=unit_rows, units=unit_count, order_seed=order_seed, **cache.names())
     )
     return Job(recipe, store, plan, existing, teacher, tokenizer, source, placement, tokens, size)
 
@@ -164,7 +163,7 @@ def _typical_bytes(identity: Identity, tokens: float, loss_tokens: float) -> flo
     return 150 + 2 * tokens + entries * loss_tokens + state_bytes(identity, 1, tokens, loss_tokens)
 
 
-def _choose_unit_rows(rows: int | None, tokens: float, size: float) -> int:
+def choose_unit_rows(rows: int | None, tokens: float, size: float) -> int:
     chosen = min(_UNIT_TOKENS / tokens, _UNIT_BYTES / size, _UNIT_ROWS)
     if rows is not None:
         chosen = max(min(chosen, -(-rows // _FEWEST_UNITS)), rows / _MOST_UNITS)

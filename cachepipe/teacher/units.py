@@ -37,7 +37,8 @@ class CorpusUnits:
         return Renderer(self.tokenizer, self.settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CorpusUnits, (self.corpus, self.tokenizer, self.settings)  # a compiled template does not pickle
+        # A compiled template does not pickle. The tokenizer carries the user's own, so its file is not read again.
+        return CorpusUnits, (self.corpus, self.tokenizer, self.settings.model_copy(update={"chat_template": None}))
 
     @property
     def rows(self) -> int | None:
