@@ -9,6 +9,8 @@ from typing import Any
 from cachepipe.cache.verify import verify_named
 from cachepipe.config.recipe import load_recipe
 from cachepipe.errors import DamagedCacheError
+from cachepipe.report.cache_page import cache_page, sample_sections
+from cachepipe.report.run_page import write_run_page
 from cachepipe.student.assess import evaluate_student
 from cachepipe.student.run import train
 from cachepipe.teacher.run import build_cache
@@ -52,7 +54,10 @@ def run_demo(out: str) -> dict[str, Any]:
     log.info("4/4  Evaluating the saved student.")
     saved = load_recipe(flags={"student.model": result["model"]})
     figures = evaluate_student(saved, [cache], split="eval", live_teacher=False, max_tokens=None)
-    return {**result, "eval_after": figures, "cache": findings.summary()}
+    assert findings.ledger
+    (folder / "cache.html").write_text(cache_page(findings.summary(), sample_sections(findings.ledger)), "utf-8")
+    pages = {"report": write_run_page(result), "cache_page": str(folder.resolve() / "cache.html")}
+    return {**result, "eval_after": figures, "cache": findings.summary(), **pages}
 
 
 def _paragraphs() -> list[str]:

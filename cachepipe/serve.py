@@ -1,10 +1,12 @@
 """A read-only HTTP view of one cache, finished or growing. The ordinary reader is its client."""
 
+import base64
 import hmac
 import ipaddress
 import re
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from threading import Lock
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from cachepipe.cache import records
@@ -20,6 +22,7 @@ from cachepipe.cache.ledger import Ledger, in_threads
 from cachepipe.cache.mirror import checked_path
 from cachepipe.cache.records import Counts, FileRecord
 from cachepipe.cache.store import TOKEN_VARIABLE, LocalStore
+from cachepipe.cache.verify import Findings
 from cachepipe.errors import CachepipeError, InputError
 
 _RECORD = re.compile(r"plan\.json|manifest\.json|assets/index\.json|commits/(end|[0-9]{8})\.json")
@@ -58,9 +61,9 @@ def application(ledger: Ledger, token: str | None) -> Starlette:
     def guarded(endpoint: Callable[[Request], Response]) -> Callable[[Request], Response]:
         @wraps(endpoint)
         def answer(request: Request) -> Response:
-            offered = request.headers.get("authorization", "").encode("latin-1")
-            if token and not hmac.compare_digest(offered, f"Bearer {token}".encode()):
-                return PlainTextResponse("This needs a bearer token.", 401, {"WWW-Authenticate": "Bearer"})
+            if token and not hmac.compare_digest(_offered_token(request), token.encode()):
+                challenge = {"WWW-Authenticate": 'Basic realm="cachepipe"'}
+                return PlainTextResponse("This needs the token: as a bearer, or as the password.", 401, challenge)
             # Without this, any web page could read the cache by pointing its own name at loopback.
             if not token and not _is_loopback(request.url.hostname or ""):
                 return PlainTextResponse(f"Set {TOKEN_VARIABLE} to serve under other host names.", 403)
@@ -74,6 +77,7 @@ def application(ledger: Ledger, token: str | None) -> Starlette:
         return answer
 
     routes = {
+        "/": lambda _: HTMLResponse(view.page()),
         "/status": lambda _: JSONResponse(view.status()),
         "/{name:path}": lambda request: view.file(request.path_params["name"]),
     }
@@ -86,6 +90,17 @@ class _View:
         self._lock = Lock()
         self._counted: set[int] = set()
         self._counts = Counts()
+        self._samples: tuple[int, list[Any]] = 0, []
+
+    def page(self) -> str:
+        from cachepipe.report.cache_page import SAMPLED_UNITS, cache_page, sample_sections  # these load torch
+
+        status = self.status()
+        with self._lock:
+            if (units := min(status["committed_units"], SAMPLED_UNITS)) != self._samples[0]:
+                self._samples = units, sample_sections(self.ledger)
+        summary = Findings(self.store.location, ledger=self.ledger).summary() | status | {"ok": None}
+        return cache_page(summary, self._samples[1], refresh=not status["complete"])
 
     def status(self) -> dict[str, Any]:
         with self._lock:  # each commit is read once, however often the status is asked for
@@ -117,6 +132,15 @@ class _View:
         elif name.startswith("assets/") and name != records.ASSETS:
             record = self.ledger.find_assets()
         return next((file for file in record.files() if file.name == name), None) if record else None
+
+
+def _offered_token(request: Request) -> bytes:
+    """A browser cannot send a bearer token, so it may give the token as a password."""
+    scheme, _, value = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(value).partition(b":")[2]
+    return value if scheme.lower() == b"bearer" else b""
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,3 +1,4 @@
+import base64
 import http.client
 import json
 import os
@@ -73,6 +74,7 @@ def test_a_token_guards_every_route_and_is_needed_beyond_loopback(cached, monkey
     with serving(cached(), token="open-sesame") as (url, _):
         assert {ask(url, path, Authorization="Bearer wrong")[0] for path in ("/", "/status", "/plan.json")} == {401}
         assert "CACHEPIPE_TOKEN" in run("inspect", url, code=1).err
+        assert ask(url, "/status", Authorization="Basic " + base64.b64encode(b"anyone:open-sesame").decode())[0] == 200
         monkeypatch.setenv("CACHEPIPE_TOKEN", "open-sesame")
         inspected = run("inspect", url)
         assert inspected["ok"] and "open-sesame" not in inspected.out + inspected.err
@@ -84,6 +86,8 @@ def test_the_status_follows_a_growing_cache(cached, tmp_path):
         status = json.loads(ask(url, "/status")[1])
         assert (status["complete"], status["committed_units"], status["units"], status["documents"]) == (False, 1, 4, 6)
         assert run("inspect", url)["committed_units"] == 1
+        page = ask(url, "/")[1].decode()
+        assert '<progress value="1" max="4">' in page and "refresh" in page and "rows.jsonl:" in page
         for name in names:
             arrive(name)
         status = json.loads(ask(url, "/status")[1])

@@ -1,6 +1,6 @@
 """Checking a cache, and reporting all that is wrong with it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @dataclass
 class Findings:
     location: str
+    quick: bool = False
     ledger: Ledger | None = None  # None if not even the plan can be read
     counts: Counts = field(default_factory=Counts)
     units: int | None = None
@@ -44,6 +45,7 @@ class Findings:
         return {
             "ok": not self.problems,
             "problems": self.problems,
+            "quick": self.quick,
             "complete": bool(self.ledger and self.ledger.manifest),
             "location": self.location,
             "teacher": identity.teacher.name if identity and identity.teacher else None,
@@ -65,15 +67,9 @@ def verify_named(name: str, settings: StorageSettings, *, quick: bool) -> Findin
     return findings
 
 
-def verify(
-    store: Store,
-    manifest: Manifest | None = None,
-    *,
-    quick: bool,
-    visit: "Callable[[Document], None] | None" = None,
-) -> Findings:
+def verify(store: Store, manifest: Manifest | None = None, *, quick: bool) -> Findings:
     """With `quick`, the records and the files' presence and sizes. Otherwise every checksum and document too."""
-    findings = Findings(store.location)
+    findings = Findings(store.location, quick)
     findings.ledger = ledger = _open(store, manifest, findings)
     if ledger is None:
         return findings
@@ -97,7 +93,7 @@ def verify(
 
     commits: Iterator[Commit] = filter(None, in_threads(check_sizes, units, store))
     if not quick:
-        commits = _check_contents(ledger, commits, findings, visit)
+        commits = _check_contents(ledger, commits, findings)
     findings.counts = Counts.total(commit.counts for commit in commits)
     if ledger.manifest:
         # Sizes and head mass may move a little when a unit is rebuilt, which must not outdate copies of the manifest.
@@ -128,9 +124,7 @@ def _check_assets(ledger: Ledger, findings: Findings, *, quick: bool) -> None:
                         pass
 
 
-def _check_contents(
-    ledger: Ledger, commits: Iterator[Commit], findings: Findings, visit: "Callable[[Document], None] | None"
-) -> Iterator[Commit]:
+def _check_contents(ledger: Ledger, commits: Iterator[Commit], findings: Findings) -> Iterator[Commit]:
     from cachepipe.cache.audit import AlignmentAudit  # these load torch, which --quick does without
     from cachepipe.cache.reader import UnitReader
 
@@ -142,8 +136,6 @@ def _check_contents(
             with findings.blaming(records.commit_name(commit.unit)):
                 for document in _documents(reader, commit, decode=decodable):
                     audit.add(document)
-                    if visit:
-                        visit(document)
             bar.update(commit.counts.shard_bytes)
             yield commit
     findings.alignment = audit.result()

@@ -1,6 +1,7 @@
 """The commands that make and look after caches."""
 
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,6 +9,7 @@ import click
 from cachepipe.cli.options import Outcome, data_flags, manifest_argument, setting, table, teacher_flag, with_recipe
 from cachepipe.errors import InputError, import_extra
 from cachepipe.logs import printable, size_text
+from cachepipe.report.wording import alignment_text, cache_rows, count_rows
 
 if TYPE_CHECKING:
     from cachepipe.config.recipe import Recipe
@@ -41,7 +43,7 @@ def cache(recipe: "Recipe", dry_run: bool) -> Outcome:
     \b
     Examples:
       cachepipe cache --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data chats.jsonl --out caches/chats
-      cachepipe cache --recipe recipe.toml --data chats.jsonl --dry-run
+      cachepipe cache --recipe pipelines/quickstart.toml --data chats.jsonl --dry-run
     """
     from cachepipe.teacher.estimate import estimate
     from cachepipe.teacher.job import prepare
@@ -66,20 +68,30 @@ def cache(recipe: "Recipe", dry_run: bool) -> Outcome:
 @manifest_argument
 @click.option("--quick", is_flag=True, help="Check only the records, and the files' presence and sizes.")
 @click.option("--show", "number", type=click.IntRange(0), metavar="N", help="Print document N, counted from 0.")
+@click.option(
+    "--html", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Write a self-contained page."
+)
 @with_recipe
-def inspect(recipe: "Recipe", manifest: str, quick: bool, number: int | None) -> Outcome:
+def inspect(recipe: "Recipe", manifest: str, quick: bool, number: int | None, html: Path | None) -> Outcome:
     """Check a cache and say what it holds. Exits with 1 if it is damaged.
 
     \b
     Examples:
-      cachepipe inspect caches/chats
+      cachepipe inspect caches/chats --html chats.html
       cachepipe inspect manifests/chats.json --quick --show 0
     """
     from cachepipe.cache.verify import verify_named
 
+    if html and html.exists() and html.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html would replace {html}, which is not a page. Give a name that ends in .html.")
     findings = verify_named(manifest, recipe.storage, quick=quick)
     result = findings.summary()
     text = describe_cache(result)
+    if html:
+        from cachepipe.report.cache_page import cache_page, sample_sections
+
+        html.parent.mkdir(parents=True, exist_ok=True)
+        html.write_text(cache_page(result, sample_sections(findings.ledger) if findings.ledger else []), "utf-8")
     if number is not None and findings.ledger and not findings.problems:
         from cachepipe.report.preview import preview_number
 
@@ -170,6 +182,7 @@ def serve(recipe: "Recipe", manifest: str, host: str, port: int) -> Outcome:
 @setting("--temperature", "cache.temperature", "The temperature of the values. [1]", type=float)
 @setting("--eval-fraction", "data.eval_fraction", "The share of documents held out. [0.01]", type=float)
 @setting("--max-rows", "data.max_rows", "Use only this many rows.", type=int)
+@setting("--skip-bad-rows", "data.skip_bad_rows", "Skip and count broken rows.", is_flag=True)
 @setting("--unit-rows", "cache.unit_rows", "Rows that are committed at once. [from their size]", type=int)
 @with_recipe
 def import_(recipe: "Recipe", tool: "Tool", source: str) -> Outcome:
@@ -181,45 +194,14 @@ def import_(recipe: "Recipe", tool: "Tool", source: str) -> Outcome:
       cachepipe import vllm responses.jsonl --tokenizer Qwen/Qwen3-8B --out caches/responses
     """
     from cachepipe.importers.run import import_cache
-    from cachepipe.report.wording import alignment_text
 
     result = import_cache(recipe, tool, source)
     alignment = result["alignment"] and alignment_text(result["alignment"])
     return Outcome(result, table({"cache": result["location"], **count_rows(result), "alignment": alignment}))
 
 
-def count_rows(counts: dict[str, Any]) -> dict[str, object]:
-    def listed(name: str) -> str:
-        return ", ".join(f"{reason}: {count:,}" for reason, count in counts.get(name, {}).items())
-
-    held_out = f" ({counts['eval_documents']:,} held out)" if "eval_documents" in counts else ""
-    each = f", {counts['shard_bytes'] / counts['loss_tokens']:.1f} bytes a token" if counts["loss_tokens"] else ""
-    return {
-        "documents": f"{counts['documents']:,}{held_out}",
-        "tokens": f"{counts['tokens']:,}, of which {counts['loss_tokens']:,} are learned",
-        "rows by source": listed("source_rows") if len(counts.get("source_rows", ())) > 1 else None,
-        "dropped": listed("dropped") or "none",
-        "altered": listed("altered") or None,
-        "shards": size_text(counts["shard_bytes"]) + each,
-        "head mass": counts.get("head_mass") and f"{counts['head_mass']:.3f}",
-    }
-
-
 def describe_cache(summary: dict[str, Any]) -> str:
-    from cachepipe.report.wording import alignment_text, targets_text
-
-    progress = f"{summary['committed_units']} of {summary['units'] or 'an unknown number of'} units"
-    rows = {
-        "cache": summary["location"],
-        "teacher": summary["teacher"],
-        "targets": summary["targets"] and targets_text(summary["targets"]),
-        "hidden states": ", ".join(summary["hidden"]) or None,
-        **count_rows(summary),
-        "alignment": summary["alignment"] and alignment_text(summary["alignment"]),
-        "state": f"{'complete' if summary['complete'] else 'not finished'}, {progress}",
-        "health": "ok" if summary["ok"] else "DAMAGED",
-    }
-    return "\n".join([table(rows), *(printable(f"  {problem}") for problem in summary["problems"])])
+    return "\n".join([table(cache_rows(summary)), *(printable(f"  {problem}") for problem in summary["problems"])])
 
 
 def _describe_document(number: int, preview: "Preview") -> str:

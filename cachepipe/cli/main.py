@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from cachepipe.cli import caches, students
-from cachepipe.cli.options import Outcome, show
+from cachepipe.cli.options import Outcome, show, table
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import log_to_stderr, printable
 from cachepipe.signals import StoppedError
@@ -66,7 +66,8 @@ def demo(out: str, as_json: bool) -> None:
     with redirect_stdout(sys.stderr):
         result = run_demo(out)
     before, after = (result[key]["forward_kl"] for key in ("eval_before", "eval_after"))
-    text = f"{caches.describe_cache(result['cache'])}\n\nThe student is in {printable(result['model'])}\n"
+    places = {"student": result["model"], "the cache's page": result["cache_page"], "the run's page": result["report"]}
+    text = f"{caches.describe_cache(result['cache'])}\n\n{table(places)}\n\n"
     show(Outcome(result, f"{text}Held-out KL: {before:.3f} before, {after:.3f} after"), as_json=as_json)
 
 

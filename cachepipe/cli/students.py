@@ -5,19 +5,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from cachepipe.cli.options import Outcome, data_flags, setting, stacked, student_flag, table, teacher_flag, with_recipe
+from cachepipe.report.wording import FIGURES, figure_text
 
 if TYPE_CHECKING:
     from cachepipe.config.recipe import Recipe
     from cachepipe.student.assess import EvalSplit
 
-_FIGURES = {
-    "forward_kl": "forward KL",
-    "reverse_kl": "reverse KL",
-    "jsd": "JSD",
-    "cross_entropy": "cross-entropy",
-    "perplexity": "perplexity",
-    "top1_agreement": "top-1 agreement",
-}
 _micro_batch_flag = setting("--micro-batch-tokens", "train.micro_batch_tokens", "Tokens in one forward pass.", type=int)
 _training_flags = stacked(
     setting("--out", "train.out", "The run's folder.", metavar="DIR"),
@@ -95,9 +88,9 @@ def evaluate(
         recipe = recipe.model_copy(update={"teacher": recipe.teacher.model_copy(update={"model": teacher})})
     result = evaluate_student(recipe, manifests, split=split, live_teacher=bool(teacher), max_tokens=max_tokens)
     rows: dict[str, object] = {"student": result["student"], "cache": result["cache"]}
-    rows |= {label: _figure(result, name) for name, label in _FIGURES.items()}
+    rows |= {label: figure_text(result, name) for name, label in FIGURES.items()}
     if result.get("from_cache"):
-        rows["forward KL from the cache"] = _figure(result["from_cache"], "forward_kl")
+        rows["forward KL from the cache"] = figure_text(result["from_cache"], "forward_kl")
     against = "the live teacher" if teacher else "the cache"
     rows["measured on"] = f"{result['loss_tokens']:,} loss tokens (--split {split}), against {against}"
     return Outcome(result, table(rows))
@@ -159,20 +152,17 @@ def rounds(recipe: "Recipe") -> Outcome | None:
     return _trained(run_rounds(recipe))
 
 
-def _figure(figures: dict[str, Any], name: str) -> str | None:
-    if figures[name] is None:
-        return None
-    return f"{figures[name]:.4f}" + (" (approximate: a lower bound)" if name in figures["approximate"] else "")
-
-
 def _trained(result: dict[str, Any] | None) -> Outcome | None:
+    from cachepipe.report.run_page import write_run_page
+
     if result is None:
         return None
+    result["report"] = write_run_page(result)
     rows: dict[str, object] = {"steps": f"{result['steps']:,} ({result['tokens']:,} tokens)"}
     before, after = result["eval_before"], result["eval_after"]
-    for name in _FIGURES if after else ():
+    for name in FIGURES if after else ():
         if None not in (before[name], after[name]) and (name == "forward_kl" or name not in after["approximate"]):
-            rows[f"held-out {_FIGURES[name]}"] = (
-                f"{before[name]:.4f} at step {before['step']}, then {_figure(after, name)}"
+            rows[f"held-out {FIGURES[name]}"] = (
+                f"{before[name]:.4f} at step {before['step']}, then {figure_text(after, name)}"
             )
-    return Outcome(result, table(rows | {name: result[name] for name in ("model", "adapter", "best")}))
+    return Outcome(result, table(rows | {name: result[name] for name in ("model", "adapter", "best", "report")}))

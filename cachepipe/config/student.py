@@ -193,6 +193,8 @@ class LogSettings(Section):
     """Write TensorBoard events in the run's folder."""
     wandb_project: str | None = None
     """Log to this Weights & Biases project."""
+    example_tokens: int = Field(default=32, ge=0)
+    """The length of the texts that the student writes for `report.html`, before and after; 0 leaves them out."""
     profile_steps: Numbers = Field(default=[])
     """Steps, counted from 1, for each of which a torch.profiler trace is written."""
 

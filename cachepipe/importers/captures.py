@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -35,11 +35,15 @@ class Capture:
     altered: tuple[str, ...] = ()
 
 
+Row = tuple[str, Callable[[], list[Capture]]]  # its place, and what decodes its documents
+
+
 class Reader(Protocol):
     files: list[Path]  # all that decides the documents
+    expected: str  # what a row should be, for messages
 
-    def rows(self) -> Iterator[tuple[str, list[Capture]]]:
-        """Each row's place and its documents, one row in memory at a time."""
+    def rows(self) -> Iterator[Row]:
+        """One row in memory at a time. Its function raises what is wrong with it, so that it can be skipped."""
 
 
 @contextmanager
@@ -48,8 +52,8 @@ def at(place: str, expected: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise InputError(str(error) if str(error).startswith(place) else f"{place}: {error}") from None
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"{place} is not {expected} ({cause}). Correct or remove it.") from None
 
@@ -61,16 +65,21 @@ def existing_file(name: str | Path) -> Path:
     return path
 
 
-def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+def json_lines(path: Path) -> Iterator[tuple[str, bytes]]:
+    if path.suffix.lower() in (".gz", ".zst", ".bz2", ".xz", ".zip"):
+        raise InputError(f"{path} is compressed. Unpack it first.")
     with path.open("rb") as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), 1):
             place = f"{path.name}:{number}"
             if len(line) > MAX_LINE_BYTES:
                 raise InputError(f"{place} is longer than the limit of {MAX_LINE_BYTES} bytes. Give one row a line.")
             if line.removeprefix(codecs.BOM_UTF8).strip():
-                with at(place, "one whole JSON value in UTF-8"):
-                    value = json.loads(line.decode("utf-8-sig"))
-                yield place, value
+                yield place, line
+
+
+def parse(place: str, line: bytes) -> Any:
+    with at(place, "one whole JSON value in UTF-8"):
+        return json.loads(line.decode("utf-8-sig"))
 
 
 def token_ids(values: Any) -> NDArray[np.int64]:

@@ -1,7 +1,9 @@
 """DistillKit's Parquet captures: plain, packed and raw. Row t predicts token t + 1."""
 
+import logging
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,10 +17,12 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from cachepipe.config.teacher import MAX_TOP_K
 from cachepipe.errors import InputError, first_line
-from cachepipe.importers.captures import Capture, at, existing_file, token_ids
+from cachepipe.importers.captures import Capture, Row, existing_file, token_ids
 
+log = logging.getLogger(__name__)
 FloatType = Literal["float16", "bfloat16", "float32", "float64"]
 _FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_HEAD_PADDING = 1024  # the most columns by which a head and its tokenizer commonly differ
 _COMPRESSED, _RAW = ("bytepacked_indices", "compressed_logprobs"), ("token_ids", "top_values")
 _LEGACY = "DistillKit's legacy format, which cachepipe does not read. Capture again with a current DistillKit."
 
@@ -104,14 +108,21 @@ class _Fields:
 
 
 class DistillKitReader:
-    def __init__(self, source: str, config: str | None) -> None:
+    expected = "a row of a DistillKit capture"
+
+    def __init__(self, source: str, config: str | None, vocab_size: int) -> None:
         path = Path(source).expanduser()
         self._folder = path if path.is_dir() else existing_file(source).parent
         found = path.rglob("*.parquet") if path.is_dir() else [path]
+        found = [file for file in found if not any(part[0] == "." for part in file.relative_to(self._folder).parts)]
         # data_10 comes after data_9.
         self._tables = sorted(found, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
         if not self._tables:
             raise InputError(f"{source} holds no .parquet file. Give the folder that DistillKit wrote.")
+        numbers = {int(match[1]) for file in self._tables if (match := re.fullmatch(r"data_(\d+)", file.stem))}
+        if path.is_dir() and numbers and len(numbers) <= max(numbers):
+            absent = next(number for number in range(max(numbers)) if number not in numbers)
+            log.warning("%s has no data_%d.parquet, so the capture is not whole.", source, absent)
         self.files = list(self._tables)
         self._codec: Codec | None = None
         if any(_columns(table)[1] == _COMPRESSED[0] for table in self._tables):
@@ -119,10 +130,15 @@ class DistillKitReader:
                 raise InputError(f"{self._folder} has no compression_config.yaml. Give the capture's as --config.")
             self.files.append(existing_file(config or self._folder / "compression_config.yaml"))
             self._codec = _read_codec(self.files[-1])
+            if abs(self._codec.d - vocab_size) > max(_HEAD_PADDING, vocab_size / 50):
+                raise InputError(
+                    f"The capture's teacher had {self._codec.d} tokens, and the tokenizer has {vocab_size}. "
+                    "Give the teacher's own as --tokenizer."
+                )
         elif config:
             raise InputError(f"{source} is a raw capture, on which --config has no effect. Leave it out.")
 
-    def rows(self) -> Iterator[tuple[str, list[Capture]]]:
+    def rows(self) -> Iterator[Row]:
         for table in self._tables:
             columns, number = _columns(table), 0
             try:
@@ -130,9 +146,7 @@ class DistillKitReader:
                     for batch in file.iter_batches(batch_size=4, columns=columns):
                         for row in zip(*(batch[name] for name in columns), strict=True):
                             place = f"{table.relative_to(self._folder)}:{(number := number + 1)}"
-                            with at(place, "a row of a DistillKit capture"):
-                                captures = self._captures(*row, compressed=columns[1] == _COMPRESSED[0])
-                            yield place, captures
+                            yield place, partial(self._captures, *row, compressed=columns[1] == _COMPRESSED[0])
             except (OSError, pa.ArrowException) as error:
                 raise InputError(f"Cannot read {table} past row {number}: {first_line(error)}") from None
 
@@ -188,8 +202,10 @@ def _read_codec(path: Path) -> Codec:
         if isinstance(fields, dict) and "polynomial_degree" in fields:
             raise InputError(f"{path} describes {_LEGACY}")
         return Codec.model_validate(fields)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
     except ValidationError as error:
         problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:3])
         raise InputError(f"{path} is not a DistillKit compression config ({problems}). Correct it.") from None
+    except InputError:
+        raise
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:300]}") from None

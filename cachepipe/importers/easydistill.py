@@ -1,8 +1,10 @@
 """EasyDistill's logits: for each generated token, the probabilities from which it was chosen greedily."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -11,16 +13,22 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cachepipe.errors import InputError
-from cachepipe.importers.captures import Capture, at, existing_file, from_mappings, json_lines, token_ids
+from cachepipe.importers.captures import Capture, Row, at, existing_file, from_mappings, json_lines, parse, token_ids
+
+log = logging.getLogger(__name__)
+_FEWEST_COMPARED = 10
 
 
 class EasyDistillReader:
     """The file holds no prompt and no token ids, so the prompts are rendered again as EasyDistill rendered them."""
 
-    def __init__(self, source: str, prompts: str, template: str, tokenizer: Any) -> None:
+    expected = 'an array of {"id": probability}'
+
+    def __init__(self, source: str, prompts: str, template: str, tokenizer: Any, ends: list[int]) -> None:
         self.files = [existing_file(name) for name in (source, prompts, template)]
-        self._tokenizer = tokenizer
-        if tokenizer.eos_token_id is None:
+        self._tokenizer, self._ends = tokenizer, ends
+        self._compared, self._alike, self._warned = 0, 0, False
+        if not ends:
             raise InputError(
                 f"{tokenizer.name_or_path} has no end token, so replies cannot be cut. Give the teacher's."
             )
@@ -34,7 +42,7 @@ class EasyDistillReader:
         except TemplateError as error:
             raise InputError(f"{template} is not a Jinja template: {error}. Correct it.") from None
 
-    def rows(self) -> Iterator[tuple[str, list[Capture]]]:
+    def rows(self) -> Iterator[Row]:
         source, prompts, _ = self.files
         for index, line in zip_longest(range(len(self._items)), json_lines(source)):
             if index is None or line is None:
@@ -42,19 +50,28 @@ class EasyDistillReader:
                     f"{source} has {'more' if line else f'{index}'} lines, and {prompts} has {len(self._items)} items. "
                     "Each line belongs to the item at its place, so give the two files of one run."
                 )
-            place, positions = line
-            with at(f"{prompts.name}, item {index},", 'an object with an "instruction"'):
-                prompt = self._prompt(self._items[index])
-            with at(place, 'an array of {"id": probability}'):
-                if not isinstance(positions, list):
-                    raise ValueError("it is no array")
-                rows = [{id_: math.log(share) for id_, share in row.items() if share} for row in positions]
-                ids, logprobs = from_mappings(rows)
-                reply = ids[np.arange(len(ids)), logprobs.argmax(1)]
-                ends = np.flatnonzero(reply == self._tokenizer.eos_token_id)  # generation ran on past the end
-                length = ends[0] + 1 if len(ends) else len(reply)
-            altered = () if len(ends) else ("reply_has_no_end",)
-            yield place, [Capture(np.concatenate([prompt, reply[:length]]), ids[:length], logprobs[:length], altered)]
+            yield line[0], partial(self._captures, index, *line)
+        if self._compared >= _FEWEST_COMPARED and self._alike < self._compared / 20 and not self._warned:
+            self._warned = True
+            log.warning(
+                "Hardly any reply starts like the `output` in %s. Check that it is the file of this run.", prompts
+            )
+
+    def _captures(self, index: int, place: str, line: bytes) -> list[Capture]:
+        with at(f"item {index + 1} of {self.files[1].name}", 'an object with an "instruction"'):
+            prompt = self._prompt(self._items[index])
+        if not isinstance(positions := parse(place, line), list):
+            raise ValueError("it is no array")
+        rows = [{id_: math.log(share) for id_, share in row.items() if share != 0} for row in positions]
+        ids, logprobs = from_mappings(rows)
+        reply = ids[np.arange(len(ids)), logprobs.argmax(1)]
+        ends = np.flatnonzero(np.isin(reply, self._ends))  # generation ran on past the end
+        length = ends[0] + 1 if len(ends) else len(reply)
+        if output := str(self._items[index].get("output") or "").strip():
+            self._compared += 1
+            self._alike += self._tokenizer.decode(reply[:4].clip(0).tolist()).strip()[:3] == output[:3]
+        altered = () if len(ends) else ("reply_has_no_end",)
+        return [Capture(np.concatenate([prompt, reply[:length]]), ids[:length], logprobs[:length], altered)]
 
     def _prompt(self, item: dict[str, Any]) -> np.ndarray:
         if not isinstance(item["instruction"], str):

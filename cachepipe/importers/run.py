@@ -23,11 +23,12 @@ from cachepipe.data.content import Tokens
 from cachepipe.data.split import split_of
 from cachepipe.documents import Tokenized
 from cachepipe.errors import InputError
-from cachepipe.importers.captures import Reader, at, bucket_targets
+from cachepipe.importers.captures import Capture, Reader, at, bucket_targets
 from cachepipe.importers.distillkit import DistillKitReader
 from cachepipe.importers.easydistill import EasyDistillReader
 from cachepipe.importers.vllm import VllmReader
 from cachepipe.logs import progress
+from cachepipe.models.generation import end_tokens
 from cachepipe.models.loading import ModelSource
 from cachepipe.models.vocabulary import id_range, vocabulary_fingerprint
 from cachepipe.report.wording import alignment_text
@@ -42,7 +43,7 @@ _AUDIT_ROWS = (
     2**14
 )  # each stretch of this many targets is judged alone, so one shifted file cannot hide among good ones
 _USED = {
-    "data": {"eval_fraction", "max_rows"},
+    "data": {"eval_fraction", "max_rows", "skip_bad_rows"},
     "cache": {"out", "temperature", "seed", "unit_rows", "shard_size", "publish", "project", "experiment"},
 }
 _TOOL_SETTINGS = {"distillkit": {"config"}, "easydistill": {"prompts", "template"}, "vllm": set()}
@@ -53,6 +54,7 @@ class _Row:
     documents: list[Document]
     account: Counts
     width: int  # the most tokens listed at one position
+    problem: str | None = None  # of a skipped row
 
 
 def import_cache(recipe: Recipe, tool: Tool, source: str) -> dict[str, Any]:
@@ -65,8 +67,9 @@ def import_cache(recipe: Recipe, tool: Tool, source: str) -> dict[str, Any]:
     if cache.publish:
         publishing_path(cache.publish, store.location)
     name = required(recipe.teacher.tokenizer, "--tokenizer", "teacher.tokenizer")
-    tokenizer = ModelSource(name, "teacher", recipe.teacher).tokenizer()
-    vocabulary, reader = tokenizer.get_vocab(), _reader(tool, source, recipe, tokenizer)
+    teacher = ModelSource(name, "teacher", recipe.teacher)
+    tokenizer = teacher.tokenizer()
+    vocabulary, reader = tokenizer.get_vocab(), _reader(tool, source, recipe, teacher, tokenizer)
     rows = partial(_rows, reader, recipe, id_range(vocabulary))
 
     total, top_k, alignment = _survey(rows())
@@ -97,31 +100,40 @@ def import_cache(recipe: Recipe, tool: Tool, source: str) -> dict[str, Any]:
     return {**conclude(ledger, cache), "alignment": alignment}
 
 
-def _reader(tool: Tool, source: str, recipe: Recipe, tokenizer: Any) -> Reader:
+def _reader(tool: Tool, source: str, recipe: Recipe, teacher: ModelSource, tokenizer: Any) -> Reader:
     settings = recipe.imports
     if tool == "distillkit":
-        return DistillKitReader(source, settings.config)
+        return DistillKitReader(source, settings.config, id_range(tokenizer.get_vocab()))
     if tool == "vllm":
-        return VllmReader(source)
+        return VllmReader(source, tokenizer)
     prompts = required(settings.prompts, "--prompts, the JSON array of instructions", "imports.prompts")
-    return EasyDistillReader(source, prompts, required(settings.template, "--template", "imports.template"), tokenizer)
+    template = required(settings.template, "--template", "imports.template")
+    return EasyDistillReader(source, prompts, template, tokenizer, end_tokens(teacher.generation_config(), tokenizer))
 
 
 def _rows(reader: Reader, recipe: Recipe, vocab_size: int) -> Iterator[_Row]:
-    for place, captures in islice(reader.rows(), recipe.data.max_rows):
-        documents, altered = [], Counter[str]()
-        kept = [capture for capture in captures if len(capture.ids)]
-        for capture in kept:
-            with at(place, "a usable capture"):
-                targets = bucket_targets(
-                    capture, vocab_size=vocab_size, temperature=recipe.cache.temperature, altered=altered
-                )
-            loss_mask = np.arange(len(capture.input_ids)) >= len(capture.input_ids) - len(targets)
-            split = split_of(Tokens(capture.input_ids, loss_mask), recipe.data.eval_fraction)
-            documents.append(Document.of(Tokenized(capture.input_ids, loss_mask, split, place), targets))
-        empty = max(1, len(captures)) - len(kept)
-        account = Counts(rows=1, altered=altered, dropped={"too_few_loss_tokens": empty} if empty else {})
-        yield _Row(documents, account, max((capture.ids.shape[1] for capture in kept), default=1))
+    for place, decode in islice(reader.rows(), recipe.data.max_rows):
+        try:
+            with at(place, reader.expected):
+                row = _row(place, decode(), recipe, vocab_size)
+        except InputError as error:
+            if not recipe.data.skip_bad_rows:
+                raise
+            row = _Row([], Counts(rows=1, dropped={"bad_row": 1}), 1, str(error))
+        yield row
+
+
+def _row(place: str, captures: list[Capture], recipe: Recipe, vocab_size: int) -> _Row:
+    documents, altered = [], Counter[str]()
+    kept = [capture for capture in captures if len(capture.ids)]
+    for capture in kept:
+        targets = bucket_targets(capture, vocab_size=vocab_size, temperature=recipe.cache.temperature, altered=altered)
+        loss_mask = np.arange(len(capture.input_ids)) >= len(capture.input_ids) - len(targets)
+        split = split_of(Tokens(capture.input_ids, loss_mask), recipe.data.eval_fraction)
+        documents.append(Document.of(Tokenized(capture.input_ids, loss_mask, split, place), targets))
+    empty = max(1, len(captures)) - len(kept)
+    account = Counts(rows=1, altered=altered, dropped={"too_few_loss_tokens": empty} if empty else {})
+    return _Row(documents, account, max((capture.ids.shape[1] for capture in kept), default=1))
 
 
 def _survey(rows: Iterator[_Row]) -> tuple[Counts, int, dict[str, Any] | None]:
@@ -131,6 +143,8 @@ def _survey(rows: Iterator[_Row]) -> tuple[Counts, int, dict[str, Any] | None]:
         for row in rows:
             tokens = Counts(documents=len(row.documents), tokens=sum(len(each.input_ids) for each in row.documents))
             total, width = Counts.total([total, row.account, tokens]), max(width, row.width)
+            if row.problem and total.dropped["bad_row"] <= 5:
+                log.warning("Skipping a row. %s", row.problem)
             for document in row.documents:
                 whole.add(document)
                 stretch.add(document)

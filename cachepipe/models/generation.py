@@ -21,8 +21,8 @@ from cachepipe.models.loading import Model
 Ids = NDArray[np.int64]
 
 
-def end_tokens(model: Model, tokenizer: Any) -> list[int]:
-    own = model.generation_config.eos_token_id
+def end_tokens(generation_config: Any, tokenizer: Any) -> list[int]:
+    own = generation_config.eos_token_id
     return sorted(
         {id_ for id_ in (*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id) if id_ is not None}
     )

@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -103,6 +103,11 @@ class ModelSource:
                 while block := file.read(2**22):
                     digest.update(block)
         return digest.hexdigest()
+
+    def generation_config(self) -> Any:
+        with suppress(OSError):  # a folder with only a tokenizer has none
+            return transformers.GenerationConfig.from_pretrained(self._place, revision=self.settings.revision or "main")
+        return transformers.GenerationConfig()
 
     def has_tokenizer(self) -> bool:
         folder = self.folder

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from cachepipe.cache.assets import read_tokenizer
 from cachepipe.cache.ledger import Ledger
@@ -29,6 +30,7 @@ class Preview:
     split: str
     runs: list[tuple[str, bool]]  # the text, in stretches that are learned or not
     tokens: list[Token]
+    cut: bool  # whether the document goes on
 
     def fields(self) -> dict[str, Any]:
         return asdict(self)
@@ -41,18 +43,23 @@ def preview_number(ledger: Ledger, number: int) -> Preview:
     return preview(cache[number], read_tokenizer(ledger))
 
 
-def preview(document: Document, tokenizer: Tokenizer) -> Preview:
+def preview(document: Document, tokenizer: Tokenizer, *, limit: int | None = None) -> Preview:
     def decode(*ids: int) -> str:
         return str(tokenizer.decode(list(ids), skip_special_tokens=False))
 
-    pairs = list(zip(document.input_ids.tolist(), document.loss_mask.tolist(), strict=True))
+    pairs = list(zip(document.input_ids.tolist(), document.loss_mask.tolist(), strict=True))[:limit]
     runs = [(decode(*(id_ for id_, _ in run)), learned) for learned, run in groupby(pairs, key=lambda pair: pair[1])]
-    rows = iter(_best(document.targets) if document.targets is not None else ())
+    rows = iter(_best(document.targets[: sum(learned for _, learned in pairs)]) if document.targets is not None else ())
+    stream = DecodeStream(skip_special_tokens=False)  # a character of several tokens shows at its last
     tokens = [
-        Token(decode(id_), learned, [(decode(guess), share) for guess, share in (next(rows, []) if learned else [])])
+        Token(
+            stream.step(tokenizer, id_) or "",
+            learned,
+            [(decode(guess), share) for guess, share in (next(rows, []) if learned else [])],
+        )
         for id_, learned in pairs
     ]
-    return Preview(document.source, document.split, runs, tokens)
+    return Preview(document.source, document.split, runs, tokens, cut=len(pairs) < len(document.input_ids))
 
 
 def _best(targets: Targets) -> list[list[tuple[int, float]]]:

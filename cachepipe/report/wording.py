@@ -1,6 +1,17 @@
-"""A cache's properties in words."""
+"""Caches and figures in words, the same for a terminal as for a page."""
 
 from typing import Any
+
+from cachepipe.logs import size_text
+
+FIGURES = {
+    "forward_kl": "forward KL",
+    "reverse_kl": "reverse KL",
+    "jsd": "JSD",
+    "cross_entropy": "cross-entropy",
+    "perplexity": "perplexity",
+    "top1_agreement": "top-1 agreement",
+}
 
 
 def targets_text(targets: dict[str, Any]) -> str:
@@ -18,8 +29,46 @@ def targets_text(targets: dict[str, Any]) -> str:
 def alignment_text(alignment: dict[str, Any]) -> str:
     verdict = {
         "aligned": "aligned",
-        "inconclusive": "inconclusive, since the teacher predicts too little of this text",
+        "inconclusive": "inconclusive, since there is too little text, or the teacher predicts too little of it",
         "shifted": f"SUSPECT: the targets fit the text best at offset {alignment['best_offset']:+d}",
     }[alignment["verdict"]]
     scores = ", ".join(f"{offset}: {score:.3f}" for offset, score in alignment["scores"].items())
     return f"{verdict} (the text's mean probability at offset {scores})"
+
+
+def figure_text(figures: dict[str, Any], name: str) -> str | None:
+    if figures[name] is None:
+        return None
+    return f"{figures[name]:.4f}" + (" (approximate: a lower bound)" if name in figures["approximate"] else "")
+
+
+def count_rows(counts: dict[str, Any]) -> dict[str, object]:
+    def listed(name: str) -> str:
+        return ", ".join(f"{reason}: {count:,}" for reason, count in counts.get(name, {}).items())
+
+    held_out = f" ({counts['eval_documents']:,} held out)" if "eval_documents" in counts else ""
+    each = f", {counts['shard_bytes'] / counts['loss_tokens']:.1f} bytes a token" if counts["loss_tokens"] else ""
+    return {
+        "documents": f"{counts['documents']:,}{held_out}",
+        "tokens": f"{counts['tokens']:,}, of which {counts['loss_tokens']:,} are learned",
+        "rows by source": listed("source_rows") if len(counts.get("source_rows", ())) > 1 else None,
+        "dropped": listed("dropped") or "none",
+        "altered": listed("altered") or None,
+        "shards": size_text(counts["shard_bytes"]) + each,
+        "head mass": counts.get("head_mass") and f"{counts['head_mass']:.3f}",
+    }
+
+
+def cache_rows(summary: dict[str, Any]) -> dict[str, object]:
+    progress = f"{summary['committed_units']} of {summary['units'] or 'an unknown number of'} units"
+    healthy = "ok, by the records and sizes alone" if summary["quick"] else "ok"
+    return {
+        "cache": summary["location"],
+        "teacher": summary["teacher"],
+        "targets": summary["targets"] and targets_text(summary["targets"]),
+        "hidden states": ", ".join(summary["hidden"]) or None,
+        **count_rows(summary),
+        "alignment": summary["alignment"] and alignment_text(summary["alignment"]),
+        "state": f"{'complete' if summary['complete'] else 'not finished'}, {progress}",
+        "health": {True: healthy, False: "DAMAGED", None: "not checked here; run cachepipe inspect"}[summary["ok"]],
+    }

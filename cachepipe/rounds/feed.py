@@ -69,6 +69,10 @@ class RoundsFeed:
         picked = list(islice(self._prompts.of("eval", start=0, taken=0), self._settings.eval_prompts))
         return capped(iter(self._produce("eval", picked)), self._setup.recipe.eval.max_tokens)
 
+    def examples(self) -> Iterator[Tokenized]:
+        for split in ("eval", "train"):
+            yield from (documents[0] for _, documents, _ in Prompts(self._setup).of(split, start=0, taken=0))
+
     def _fresh_cache(self) -> Ledger:
         folder = out_folder(self._setup.recipe) / "rounds-cache"
         shutil.rmtree(folder, ignore_errors=True)
@@ -102,7 +106,7 @@ class RoundsFeed:
                 [(setup.recipe.sample.seed, place) for place, _ in prompts],
                 setup.recipe.sample,
                 max_length=setup.data.max_length,
-                ends=end_tokens(objective.model, setup.tokenizer),
+                ends=end_tokens(objective.model.generation_config, setup.tokenizer),
                 vocab_size=setup.identity.targets.vocab_size,
             )
         return [answered(prompt, reply) for (_, prompt), reply in zip(prompts, replies, strict=True)]

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from cachepipe.background import in_background
 from cachepipe.cache.ledger import Ledger
 from cachepipe.config.recipe import Recipe
+from cachepipe.documents import Tokenized
 from cachepipe.student.batches import Batcher, MicroBatch
 from cachepipe.student.lessons import Lesson
 from cachepipe.student.order import Cursor, Item, Joined, Walk, next_walk, no_training_documents
@@ -38,6 +39,9 @@ class Feed(Protocol):
 
     def held_out(self, step: int, position: Position) -> Iterator[Item]:
         """The documents to evaluate on. It may note in `position` what it needs to choose the same again."""
+
+    def examples(self) -> Iterator[Tokenized]:
+        """Documents to take example prompts from, the same each time, and held out where that comes cheaply."""
 
 
 class CacheFeed:
@@ -94,6 +98,12 @@ class CacheFeed:
                 held_out=None if self._separate_eval else True, units=position.get("eval_units")
             )
             yield from capped(items, self._eval.max_tokens / len(sources))
+
+    def examples(self) -> Iterator[Tokenized]:
+        source = self._sources[0]
+        for unit in source.lead.plan.production_order(source.lead.units() or 1)[: 1 if self._train.follow else 4]:
+            for item in sorted(source.items(unit, held_out=None) or [], key=lambda item: not item.entries[0].held_out):
+                yield item.entries[0].shard.text(item.entries[0].row)
 
     def _ready_units(self) -> int | None:
         """How many units, in the order of production, are committed without a gap. None if all are."""

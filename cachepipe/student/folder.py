@@ -16,7 +16,17 @@ from cachepipe.errors import InputError
 
 log = logging.getLogger(__name__)
 RUN = "run.json"
-_OURS = ("final", "best", "checkpoints", "exporting", "metrics.jsonl", "recipe.toml", "rounds-cache")
+_OURS = (
+    "final",
+    "best",
+    "checkpoints",
+    "exporting",
+    "metrics.jsonl",
+    "recipe.toml",
+    "examples.json",
+    "report.html",
+    "rounds-cache",
+)
 # What may change between a run and its resumption, because the weights do not depend on it beyond rounding.
 _FREE_TO_CHANGE = {
     "student": {"model", "revision", "tokenizer", "attention", "devices", "trust_remote_code"},

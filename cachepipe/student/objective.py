@@ -1,17 +1,20 @@
 """The student and its loss as one module. DDP and FSDP wrap this root, so they see every use of every weight."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cachepipe.config.student import LossSettings
+from cachepipe.config.student import LossSettings, SampleSettings
 from cachepipe.losses.fused import fused_loss, measure
 from cachepipe.losses.hidden import HiddenMatch
 from cachepipe.losses.sweep import Term
-from cachepipe.models.anatomy import tap_widths
+from cachepipe.models.anatomy import position_limit, tap_widths
 from cachepipe.models.decoder import Decoder
+from cachepipe.models.generation import generate
 from cachepipe.models.loading import Model
 from cachepipe.student.batches import MicroBatch, Part, Teaching
 from cachepipe.student.lessons import Lesson
@@ -74,6 +77,17 @@ class Objective(nn.Module):
                 totals[6] += agreements[0]
                 totals[7] += len(part.labels)
         return totals
+
+    def continuations(self, prompts: list[list[int]], tokens: int, vocab_size: int) -> list[list[int]]:
+        """Greedy, and never ended early, so that all ranks make the same number of passes."""
+        limit = position_limit(self.model)[0] or sys.maxsize
+        settings = SampleSettings(temperature=0, max_new_tokens=tokens)
+        ids = [np.array(prompt[: limit - 1]) for prompt in prompts]
+        with self.autocast(), torch.compiler.set_stance("force_eager"):
+            replies = generate(
+                self.decoder, ids, [[0]] * len(ids), settings, max_length=limit, ends=(), vocab_size=vocab_size
+            )
+        return [reply.tolist() for reply in replies]
 
     def _targets(self, teaching: Teaching) -> Targets:
         assert teaching.targets is not None

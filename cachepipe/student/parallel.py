@@ -31,7 +31,7 @@ def distribute(objective: Objective, recipe: Recipe, ranks: Ranks) -> nn.Module:
         options: dict[str, Any] = {"mesh": init_device_mesh(ranks.device.type, (ranks.count,)), "mp_policy": policy}
         for module in (*layers, objective):  # embeddings and head, which may be tied, stay with the root
             fully_shard(module, **options)
-        for method in ("probe", "measure"):
+        for method in ("probe", "measure", "continuations"):
             register_fsdp_forward_method(objective, method)
     else:
         objective.to(ranks.device)

@@ -16,6 +16,7 @@ from cachepipe.models.anatomy import tap_widths
 from cachepipe.models.loading import ModelSource
 from cachepipe.student.build import cached_tokenizer, checked_tokenizer, student_source
 from cachepipe.student.checkpoints import Checkpoints
+from cachepipe.student.examples import record_examples
 from cachepipe.student.export import Exporter
 from cachepipe.student.feed import CacheFeed, Feed
 from cachepipe.student.folder import RunFolder, replace_text, run_identity
@@ -140,9 +141,12 @@ def _run_rank(course: Course, ranks: Ranks) -> dict[str, Any]:
             replace_text(folder.path / "recipe.toml", course.resolved)
         journal = stack.enter_context(Journal(folder, recipe.log, resumed_step=done.step, active=ranks.leads))
 
+        if not done.step:
+            record_examples(trainer, course.tokenizer, folder.path, feed.examples(), "before")
         done = Loop(recipe, trainer, feed, checkpoints, exporter, journal, done).run()
-
         exporter.save_final(done.step)
+        record_examples(trainer, course.tokenizer, folder.path, feed.examples(), "after")
+
         result = {
             "steps": done.step,
             "tokens": done.tokens,

@@ -76,7 +76,7 @@ def sample(recipe: Recipe) -> dict[str, Any]:
 
     device = available_devices(recipe.student.devices, role="student")[0]
     decoder = Decoder(source.load(compute_dtype(recipe.student.dtype, device), device_map=device), device)
-    ends, vocab_size = end_tokens(decoder.model, tokenizer), id_range(tokenizer.get_vocab())
+    ends, vocab_size = end_tokens(decoder.model.generation_config, tokenizer), id_range(tokenizer.get_vocab())
     out.parent.mkdir(parents=True, exist_ok=True)
     bar = progress("sample", total=corpus.rows, initial=counts["rows"], unit="row")
     with deferring_signals(), partial.open("ab") as file, bar:

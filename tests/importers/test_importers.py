@@ -281,3 +281,37 @@ def test_distillkits_own_files(name, tmp_path):
     }
     trained = run("train", manifest=tmp_path / "cache", student=model, out=tmp_path / "run", **flags)
     assert trained["eval_after"]["forward_kl"] < trained["eval_before"]["forward_kl"]
+
+
+def test_another_tokenizer_is_refused(teacher, texts, saved, tmp_path):
+    flags = {"code": 2, "tokenizer": saved(), "out": tmp_path / "cache"}
+    source = write_distillkit(tmp_path / "capture", teacher, texts, codec=PLAIN_CODEC | {"d": 5000})
+    assert "had 5000 tokens" in run("import", "distillkit", source, **flags).err
+    entry = {str(70 + n): {"logprob": -3.0, "decoded_token": word} for n, word in enumerate([" the", "cat", "Ġsat"])}
+    response = {"prompt_token_ids": [5, 70], "prompt_logprobs": [None, entry]}
+    assert "70 is 'the' here" in run("import", "vllm", tiny.write_rows(tmp_path / "v.jsonl", [response]), **flags).err
+
+
+def test_hidden_copies_are_left_out_and_a_gap_is_reported(teacher, texts, saved, tmp_path):
+    source = write_distillkit(tmp_path / "capture", teacher, texts)
+    (source / ".checkpoints").mkdir()
+    (source / "data_1.parquet").rename(source / ".checkpoints/data_1.parquet")
+    imported = run("import", "distillkit", source, tokenizer=saved(), out=tmp_path / "cache")
+    assert imported["documents"] == 11 and "no data_1.parquet" in imported.err
+
+
+def test_broken_responses_can_be_skipped_and_counted(teacher, texts, saved, tmp_path):
+    source = write_vllm(tmp_path / "responses.jsonl", teacher, texts)
+    source.write_text('{"error": "overloaded"}\n{\n' + source.read_text())
+    imported = run("import", "vllm", source, tokenizer=saved(), out=tmp_path / "cache", skip_bad_rows=True)
+    assert (imported["documents"], imported["dropped"]) == (12, {"bad_row": 2}) and "responses.jsonl:2" in imported.err
+
+
+def test_easydistill_takes_every_end_token_and_no_null(teacher, saved, tmp_path):
+    source, flags, _ = write_easydistill(tmp_path / "files", teacher, tiny.tokenizer(), ["one"] * 10)
+    flags |= {"tokenizer": saved(eos_token_id=[2, 0]), "out": tmp_path / "cache"}
+    tiny.write_rows(source, [[{"7": None, "8": 0.1}]] * 10)
+    assert "logits.json:1 is not" in run("import", "easydistill", source, code=2, **flags).err
+    tiny.write_rows(source, [[{"7": 0.9}, {"0": 0.9}, {"8": 0.9}, {"2": 0.9}]] * 10)
+    imported = run("import", "easydistill", source, **flags)
+    assert imported["loss_tokens"] == 20 and "Hardly any reply starts like" in imported.err

@@ -1,0 +1,112 @@
+"""A cache as one page."""
+
+from typing import Any
+
+import torch
+from markupsafe import Markup
+
+from cachepipe.cache.assets import read_tokenizer
+from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.reader import Entry, UnitReader
+from cachepipe.errors import DamagedCacheError
+from cachepipe.logs import size_text
+from cachepipe.report.charts import histogram
+from cachepipe.report.page import page, table, tag, tiles
+from cachepipe.report.preview import Preview, preview
+from cachepipe.report.wording import cache_rows
+from cachepipe.targets import SparseTargets
+
+SAMPLED_UNITS = 16
+_SCORED_DOCUMENTS = 256
+_SPARSE_ROWS, _EXACT_ROWS = 2048, 8  # of each; an exact row costs a pass over the head
+_SHOWN_DOCUMENTS, _SHOWN_TOKENS = 4, 400
+
+
+def cache_page(summary: dict[str, Any], samples: list[Markup], *, refresh: bool = False) -> str:
+    """`summary` is what `inspect` reports. Its `ok` is None where nothing was checked."""
+    health = {True: tag("span", "ok", class_="good"), False: tag("span", "damaged", class_="bad"), None: None}
+    size = summary["bytes_per_token"]
+    headline = {
+        "health": health[summary["ok"]],
+        "documents": f"{summary['documents']:,}",
+        "loss tokens": f"{summary['loss_tokens']:,}",
+        "size": size_text(summary["shard_bytes"]),
+        "bytes a token": size and f"{size:.1f}",
+        "dropped": f"{sum(summary['dropped'].values()):,}",
+    }
+    parts = [tiles(headline)]
+    if not summary["complete"]:
+        parts += [
+            tag("h2", "Progress"),
+            tag("progress", value=summary["units"] and summary["committed_units"], max=summary["units"]),
+        ]
+    if summary["problems"]:
+        parts += [tag("h2", "Problems"), tag("ul", *(tag("li", each) for each in summary["problems"]), class_="bad")]
+    parts += [tag("h2", "What it is"), table(cache_rows(summary)), *samples]
+    return page("cache", summary["location"].rpartition("/")[2], parts, refresh=refresh)
+
+
+def sample_sections(ledger: Ledger) -> list[Markup]:
+    """Plots and documents from the first units that were produced, which for files lie all over the source."""
+    try:
+        committed, reader = set(ledger.committed_units()), UnitReader(ledger)
+        order = ledger.plan.production_order(ledger.units() or max(committed, default=-1) + 1)
+        units = [unit for unit in order if unit in committed][:SAMPLED_UNITS]
+        entries = [entry for unit in sorted(units) for entry in reader.entries(unit) or []]
+        if not entries:
+            return []
+        tokenizer = read_tokenizer(ledger)
+        shown = [
+            preview(entry.load(()), tokenizer, limit=_SHOWN_TOKENS) for entry in _spread(entries, _SHOWN_DOCUMENTS)
+        ]
+        charts = _charts(entries)
+    except DamagedCacheError as error:
+        return [tag("p", f"No samples can be shown: {error}", class_="bad")]
+    legend = (
+        "Underlined tokens are learned. The deeper the shade, the surer the teacher was. Hover for its best guesses."
+    )
+    return [
+        tag("h2", "Distributions"),
+        tag("p", f"From {len(entries):,} documents in {len(units)} of the units.", class_="note"),
+        tag("div", *charts, class_="grid"),
+        tag("h2", "Documents"),
+        tag("p", legend, class_="note"),
+        *(part for each in shown for part in _document(each)),
+    ]
+
+
+def _spread(entries: list[Entry], count: int) -> list[Entry]:
+    return entries[:: max(1, len(entries) // count) | 1][:count]
+
+
+def _charts(entries: list[Entry]) -> list[Markup]:
+    entropies, head_masses = [], []
+    for entry in _spread(entries, _SCORED_DOCUMENTS):
+        targets = entry.load(()).targets
+        if isinstance(targets, SparseTargets):
+            entropies.append(targets[:_SPARSE_ROWS].entropy())
+            head_masses.append(1 - targets.log_tail_mass[:_SPARSE_ROWS].exp())
+        elif targets is not None:
+            rows = torch.linspace(0, len(targets) - 1, min(len(targets), _EXACT_ROWS)).long()
+            entropies.append(torch.special.entr(targets[rows].dense()).sum(1))
+    charts = [histogram("Tokens in a document", [entry.tokens for entry in entries])]
+    if entropies:
+        bound = ", the tail as one outcome" if entries[0].shard.identity.targets.kind == "bucket" else ""
+        charts.append(histogram(f"The teacher's entropy, in nats{bound}", torch.cat(entropies).numpy()))
+    if head_masses:
+        charts.append(histogram("Head mass", torch.cat(head_masses).numpy(), (0, 1)))
+    return charts
+
+
+def _document(shown: Preview) -> list[Markup]:
+    spans = [
+        tag(
+            "span",
+            token.text,
+            class_="learned" if token.learned else "unlearned",
+            style=f"--sure:{token.guesses[0][1] if token.guesses else 0:.2f}" if token.learned else None,
+            data_guesses="\n".join(f"{share:4.0%}  {text!r}" for text, share in token.guesses) or None,
+        )
+        for token in shown.tokens
+    ]
+    return [tag("h3", f"{shown.source} · {shown.split}"), tag("div", *spans, " …" * shown.cut, class_="text")]

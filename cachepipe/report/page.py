@@ -1,0 +1,87 @@
+"""The frame of a self-contained page. A page has no script, and only `Markup` enters it unescaped."""
+
+from collections.abc import Iterable, Mapping
+
+from markupsafe import Markup
+
+from cachepipe.logs import printable
+
+_FRAME = Markup("""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+{refresh}<title>{title}</title>
+<style>{style}</style>
+</head>
+<body><main>
+<header><p>cachepipe · {kind}</p><h1>{title}</h1></header>
+{body}
+</main></body>
+</html>
+""")
+_STYLE = Markup("""
+:root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6878; --line: #dde2ea; --paper: #fff; --card: #f5f7fa;
+  --first: #2563c9; --second: #c2570c; --good: #0b7a53; --bad: #c0262d; }
+@media (prefers-color-scheme: dark) { :root { --ink: #e6eaf0; --soft: #9aa6b6; --line: #303846; --paper: #14181f;
+  --card: #1c222c; --first: #6ea4ff; --second: #ffa05c; --good: #4cd3a0; --bad: #ff7b80; } }
+* { box-sizing: border-box; }
+body { margin: 0; background: var(--paper); color: var(--ink); font: 15px/1.5 system-ui, sans-serif; }
+main { max-width: 1080px; margin: auto; padding: 28px 16px 120px; overflow-wrap: anywhere; }
+header p, .note, th, figcaption, .tiles dt { color: var(--soft); font-weight: 400; }
+header p { margin: 0; } h1 { margin: 0 0 20px; font-size: 26px; } h2 { margin: 32px 0 8px; font-size: 18px; }
+h3 { margin: 20px 0 6px; font-size: 14px; color: var(--soft); font-weight: 400; }
+.tiles, .grid { display: grid; gap: 12px; margin: 0; }
+.tiles { grid-template-columns: repeat(auto-fit, minmax(140px, 1fr)); }
+.grid { grid-template-columns: repeat(auto-fit, minmax(min(300px, 100%), 1fr)); }
+.tiles div, figure, .text { background: var(--card); border-radius: 8px; padding: 12px; margin: 0; }
+.tiles dd { margin: 0; font-size: 21px; font-weight: 600; }
+.good { color: var(--good); } .bad { color: var(--bad); }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
+th, td { text-align: left; vertical-align: top; padding: 6px 12px 6px 0; border-bottom: 1px solid var(--line); }
+th { overflow-wrap: normal; }
+progress { width: 100%; height: 18px; }
+svg { display: block; width: 100%; max-width: 520px; } svg text { fill: var(--soft); font-size: 11px; }
+svg .rule { stroke: var(--line); } svg rect { fill: var(--first); }
+svg polyline { fill: none; stroke: currentColor; stroke-width: 1.6; } svg circle { fill: currentColor; }
+.series0 { color: var(--first); } .series1 { color: var(--second); }
+.text { font: 13px/1.8 ui-monospace, monospace; white-space: pre-wrap; }
+.unlearned { color: var(--soft); }
+.learned { border-bottom: 2px solid var(--first);
+  background: color-mix(in srgb, var(--first) calc(var(--sure) * 45%), transparent); }
+.learned:hover { outline: 1px solid var(--ink); }
+.learned[data-guesses]:hover::after { content: attr(data-guesses); position: fixed; left: 50%; bottom: 16px;
+  transform: translateX(-50%); width: max-content; max-width: 92vw; padding: 8px 14px; border-radius: 8px;
+  background: var(--ink); color: var(--paper); pointer-events: none; }
+""")
+
+
+def page(kind: str, title: str, parts: Iterable[Markup], *, refresh: bool = False) -> str:
+    reload = Markup('<meta http-equiv="refresh" content="15">\n') if refresh else ""
+    return printable(_FRAME.format(kind=kind, title=title, style=_STYLE, refresh=reload, body=Markup("\n").join(parts)))
+
+
+def tag(name: str, *children: object, **attributes: object) -> Markup:
+    """`class_` is class, and `data_x` is data-x. An attribute that is None is left out."""
+    pairs = (
+        Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value)
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), Markup().join(children))  # type: ignore[arg-type]
+
+
+def tiles(values: Mapping[str, object]) -> Markup:
+    cells = (tag("div", tag("dt", name), tag("dd", value)) for name, value in values.items() if value is not None)
+    return tag("dl", *cells, class_="tiles")
+
+
+def table(rows: Mapping[str, object], header: Iterable[str] = ()) -> Markup:
+    """A row for each name. A tuple fills several cells."""
+    lines = [tag("tr", *cells)] if (cells := [tag("th", name) for name in header]) else []
+    for name, value in rows.items():
+        if value is not None:
+            values = value if isinstance(value, tuple) else (value,)
+            lines.append(tag("tr", tag("th", name), *(tag("td", each) for each in values)))
+    return tag("table", *lines)

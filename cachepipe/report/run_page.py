@@ -1,0 +1,78 @@
+"""A training run as one page, from the files in its folder."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from cachepipe.report.charts import curves
+from cachepipe.report.page import page, table, tag, tiles
+from cachepipe.report.wording import FIGURES, figure_text
+from cachepipe.student.examples import EXAMPLES
+from cachepipe.student.folder import replace_text
+from cachepipe.student.journal import read_metrics
+
+
+def write_run_page(result: dict[str, Any]) -> str:
+    folder = Path(result["model"]).parent
+    lines = read_metrics(folder)
+
+    def series(kind: str, name: str) -> list[tuple[float, float]]:
+        return [(line["step"], line[name]) for line in lines if line["kind"] == kind and line.get(name) is not None]
+
+    before, after, speeds = result["eval_before"], result["eval_after"], series("train", "tokens_per_second")
+    name = next((name for name in FIGURES if series("train", name)), "forward_kl")
+    known = bool(after) and None not in (before[name], after[name])
+    headline = {
+        f"held-out {FIGURES[name]}": f"{before[name]:.3g} → {after[name]:.3g}" if known else None,
+        "steps": f"{result['steps']:,}",
+        "tokens": f"{result['tokens']:,}",
+        "tokens a second": f"{statistics.median(value for _, value in speeds):,.0f}" if speeds else None,
+        "trained parameters": f"{result['trainable_parameters']:,}",
+    }
+    charts = [
+        curves(FIGURES[name], {"training": series("train", name), "held-out": series("eval", name)}),
+        curves("Tokens a second", {"": speeds}),
+        curves("Learning rate", {"": series("train", "lr")}),
+        curves("Gradient norm", {"": series("train", "grad_norm")}),
+        curves("Held-out top-1 agreement", {"": series("eval", "top1_agreement")}),
+        curves("The whole loss", {"": series("train", "loss")}),
+    ]
+    parts = [tiles(headline), tag("h2", "Curves, by step"), tag("div", *charts, class_="grid")]
+    if after:
+        pairs = {label: (figure_text(before, key), figure_text(after, key)) for key, label in FIGURES.items()}
+        rows = {label: pair for label, pair in pairs.items() if None not in pair}
+        parts += [
+            tag("h2", "Held-out evaluation"),
+            table(rows, ["", f"step {before['step']}", f"step {after['step']}"]),
+        ]
+    parts += _examples(folder / EXAMPLES)
+    if (recipe := folder / "recipe.toml").exists():
+        parts += [
+            tag("h2", "Recipe"),
+            tag("details", tag("summary", recipe.name), tag("div", recipe.read_text("utf-8"), class_="text")),
+        ]
+    replace_text(folder / "report.html", page("training run", folder.name, parts))
+    return str(folder / "report.html")
+
+
+def _examples(path: Path) -> list[Markup]:
+    parts = []
+    for example in json.loads(path.read_bytes()) if path.exists() else []:
+        texts = (
+            tag(
+                "div",
+                tag("h3", when),
+                tag("div", tag("span", example["prompt"], class_="unlearned"), example[when], class_="text"),
+            )
+            for when in ("before", "after")
+            if when in example
+        )
+        parts.append(tag("div", *texts, class_="grid"))
+    return (
+        [tag("h2", "What the student writes"), tag("p", "Greedy, after the grey prompt.", class_="note"), *parts]
+        if parts
+        else []
+    )

@@ -1,0 +1,140 @@
+"""The README, the docs and the recipes, run with tiny models in place of the ones that they name."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from cachepipe.cli.main import main
+from cachepipe.config.recipe import load_recipe
+from docs.generate import GENERATED
+from tests import tiny
+from tests.commands import assignments, run
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HUB_MODEL = re.compile(r"(HuggingFaceTB|Qwen)/(SmolLM|Qwen)[\w.-]+")
+
+
+def commands(text):
+    lines = re.findall(r"^[# ]*cachepipe (\w.*)$", text.replace("\\\n", " "), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def succeed(words):
+    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert result.exit_code == 0, (words, result.stderr)
+
+
+@pytest.fixture
+def workplace(data, tmp_path, monkeypatch):
+    shutil.copy(data, tmp_path / "chats.jsonl")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_readmes_commands_and_the_api_pages_code_run(saved, workplace):
+    found = [words for block in blocks(ROOT / "README.md", "sh") for words in commands(block)]
+    assert [words[0] for words in found] == ["cache", "inspect", "train", "eval"]
+    for words in found:
+        succeed([HUB_MODEL.sub(str(saved()), word) for word in words])
+    assert tiny.load(workplace / "runs/chats/final").config.model_type == "llama"
+    names = {}
+    exec(HUB_MODEL.sub(str(saved(seed=1)), "\n".join(blocks(ROOT / "docs/api.md", "python"))), names)
+    assert names["loss"] > 0
+    targets = set(re.findall(r"^([\w-]+):.*##", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    assert (
+        set(re.findall(r"(?:^|`)make ([\w-]+)", "\n".join(page.read_text() for page in PAGES), re.MULTILINE)) <= targets
+    )
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("pipelines/*.toml")), ids=lambda path: path.stem)
+def test_each_recipe_runs(path, saved, workplace):
+    recipe = load_recipe(path)
+    model = saved(num_hidden_layers=36, initializer_range=0.05)
+    text = HUB_MODEL.sub(str(model), path.read_text()).replace("s3://", f"memory://{workplace.name}-")
+    text = re.sub(r'"(HuggingFace\w+/[\w-]+)", config = "[\w-]+"', '"chats.jsonl"', text)
+    text = re.sub(
+        r"/shared/corpus/\*|corpus/\*\.parquet", lambda match: "chats" + ".jsonl" * ("parquet" in match[0]), text
+    )
+    text = re.sub(r"^(devices|devices_per_worker|device_memory) = .*$", "", text, flags=re.MULTILINE)  # they need GPUs
+    (workplace / "pipelines").mkdir()
+    (workplace / "pipelines" / path.name).write_text(text)
+    short = {"log.example_tokens": 0, "rounds.rounds": 1, "rounds.prompts": 4, "sample.max_new_tokens": 2}
+    for words in commands(text):
+        succeed(words + assignments(short | ({"train.steps": 1} if recipe.train.steps else {})))
+    assert (
+        (workplace / recipe.train.out / "final").is_dir()
+        if recipe.train.out
+        else run("inspect", recipe.cache.out)["ok"]
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_pages_links_flags_and_settings_exist(page, tmp_path):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+    for name, *words in (words for block in blocks(page, "sh") for words in commands(block)):
+        known = {flag for option in main.commands[name].params for flag in option.opts}
+        assert {word for word in words if word.startswith("--")} <= known
+    for block in blocks(page, "toml"):
+        (tmp_path / "recipe.toml").write_text(block)
+        assert load_recipe(tmp_path / "recipe.toml").model_fields_set == set(tomllib.loads(block))
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_generated_files_are_current(name):
+    assert (ROOT / name).read_text() == GENERATED[name](), "run: python -m docs.generate"
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_commands_help_has_an_example_that_parses(name):
+    examples = commands(CliRunner().invoke(main, [name, "--help"]).stdout.partition("Example")[2])
+    assert any(words[0] == name for words in examples)
+    for command, *words in examples:
+        assert isinstance(main.commands[command].make_context(command, words), click.Context)
+
+
+@pytest.mark.slow
+def test_make_cache_takes_any_path_and_publishes_the_manifest(saved, data, tmp_path):
+    source, environment = shutil.copy(data, tmp_path / "my $rows `x`.jsonl"), Path(sys.prefix)
+    words = ["make", "-f", ROOT / "Makefile", "-o", environment / ".base", f"VENV={environment}", "cache"]
+    subprocess.run([*words, f"DATA={source}", f"TEACHER={saved()}"], cwd=tmp_path, check=True)
+    assert run("inspect", tmp_path / "manifests/my $rows `x`.json")["location"] == str(tmp_path / "caches/my $rows `x`")
+
+
+@pytest.mark.slow
+def test_the_wheel_is_whole_and_runs_a_job_without_any_extra(saved, data, tmp_path):
+    source = shutil.copytree(ROOT / "cachepipe", tmp_path / "source/cachepipe").parent
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
+    subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True)
+    assert (tmp_path / "site/cachepipe/py.typed").exists() and list(tmp_path.glob("site/*.dist-info/licenses/LICENSE"))
+    script = f"""
+import sys
+sys.path.insert(0, "site")
+sys.modules |= dict.fromkeys("peft torchao s3fs starlette uvicorn tensorboard wandb triton matplotlib".split())
+import cachepipe
+from cachepipe.cli.main import main
+assert "site" in cachepipe.__file__.split("/")
+job = ["--manifest", "cache", "--student", {str(saved())!r}]
+main(["cache", "--teacher", {str(saved())!r}, "--data", {str(data)!r}, "--out", "cache"], standalone_mode=False)
+main(["train", *job, "--out", "run"], standalone_mode=False)
+assert main(["train", *job, "--out", "other", "--lora-rank", "2"], standalone_mode=False) == 2
+"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0 and "pip install '.[lora]'" in ran.stderr, ran.stderr
+    assert (tmp_path / "run/report.html").exists()
