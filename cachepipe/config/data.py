@@ -20,6 +20,9 @@ class SourceSettings(FieldNames):
     delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
     """What separates the cells of a CSV or TSV file, if its header does not show it."""
 
+    quoting: bool | None = None
+    """Whether quotes enclose cells in a CSV or TSV file. With `false` they are text, and each line is one row."""
+
     text_rows: Literal["line", "paragraph", "file"] = "line"
     """What makes one row of a text file: a `line`, a `paragraph` between blank lines, or the whole `file`."""
 

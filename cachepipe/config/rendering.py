@@ -25,7 +25,7 @@ class FieldNames(Section):
     """The field that holds the user's side of one exchange, if it is not `prompt`."""
 
     reply_field: str | None = None
-    """The field that holds the assistant's side of one exchange, if it is not `completion`."""
+    """The field that holds the assistant's side of one exchange, if it is not `completion` or Alpaca's `output`."""
 
     @property
     def names_exchange(self) -> bool:

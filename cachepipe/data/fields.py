@@ -43,6 +43,18 @@ def decoded(value: object) -> Any:
     return value
 
 
+def decoded_list(value: object, name: str) -> Any:
+    """The list that a text spells in JSON; any other value as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith("[")):
+        return value
+    items = decoded(value)
+    try:
+        json.dumps(items, ensure_ascii=False).encode()
+    except UnicodeEncodeError:  # valid JSON can spell half a character, which no tokenizer accepts
+        raise BadRowError(f"`{name}` holds half of a character. Complete or remove it") from None
+    return items
+
+
 def refuse_media(fields: Mapping[str, Any], within: str = "") -> None:
     for name in sorted(_MEDIA.intersection(fields)):
         if not is_empty(fields[name]):

@@ -1,6 +1,7 @@
 """The records of a file, whatever its format and compression."""
 
 import io
+import re
 from collections.abc import Iterator
 from typing import IO
 
@@ -8,16 +9,22 @@ import pyarrow as pa
 
 from cachepipe.config.data import SourceSettings
 from cachepipe.data.arrow_records import arrow_records, parquet_records
-from cachepipe.data.files import DataFile, suffixes
-from cachepipe.data.json_records import array_records, line_records, starts_array
+from cachepipe.data.files import COMPRESSIONS, DataFile, suffixes
+from cachepipe.data.json_records import array_records, line_records, refuse_array, starts_array
 from cachepipe.data.records import Record
 from cachepipe.data.text_records import table_records, text_records
 from cachepipe.errors import InputError, first_line
 
 _COLUMNAR = {"parquet": parquet_records, "arrow": arrow_records}
+_UNREAD_PACKING = re.compile(r"\.(xz|lzma|lz4|br|zip|7z|rar|tgz|tar(\.(gz|zst|bz2|xz))?)$", re.IGNORECASE)
 
 
 def format_of(file: DataFile, source: SourceSettings) -> str:
+    if packing := _UNREAD_PACKING.search(file.location):
+        raise InputError(
+            f"{file.location} is packed as {packing[0]}, which cannot be read. Unpack it, or compress the data itself "
+            f"as one of {', '.join(COMPRESSIONS)}."
+        )
     return source.format or suffixes(file.location)[0] or "json"
 
 
@@ -27,6 +34,8 @@ def is_plain_json_lines(file: DataFile, source: SourceSettings) -> bool:
     if not file.place.local or suffixes(file.location)[1] or kind not in ("jsonl", "json"):
         return False
     with _buffered(file.open(seekable=False), None) as stream:
+        if kind == "jsonl":
+            refuse_array(stream, file.location)
         return kind == "jsonl" or not starts_array(stream)
 
 
@@ -41,10 +50,12 @@ def read_records(file: DataFile, source: SourceSettings) -> Iterator[tuple[int, 
             if kind == "text":
                 yield from text_records(stream, file.location, source.text_rows)
             elif kind in ("csv", "tsv"):
-                yield from table_records(stream, file.location, source.delimiter, "," if kind == "csv" else "\t")
+                usual = "," if kind == "csv" else "\t"
+                yield from table_records(stream, file.location, source.delimiter, usual, quoting=source.quoting)
             elif kind == "json" and starts_array(stream):
                 yield from array_records(stream, file.location)
             else:
+                refuse_array(stream, file.location)
                 yield from line_records(stream)
         except (pa.ArrowException, OSError) as error:
             if isinstance(error, OSError) and (type(error) is not OSError or error.errno):

@@ -78,6 +78,18 @@ def line_records(file: IO[bytes]) -> Iterator[tuple[int, Record]]:
     return ((number, parse_line(line)) for number, line in filled_lines(bounded_lines(file)))
 
 
+def refuse_array(file: io.BufferedReader, location: str) -> None:
+    """Read by lines, an array would be all bad rows, or lose some. One bad first row among others is no array."""
+    head = file.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+    first, _, rest = head.partition(b"\n")
+    left_open = first.rstrip().endswith((b"[", b"{", b","))
+    if first.startswith(b"[") and (left_open or (first[1:].lstrip().startswith(b"{") and not rest.strip())):
+        raise InputError(
+            f'{location} starts a JSON array, where JSON Lines has one object on each line. Set format = "json" for '
+            "this source, or end the file's name in .json."
+        )
+
+
 def starts_array(file: io.BufferedReader) -> bool:
     return file.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
 

@@ -1,5 +1,6 @@
 """Check chat messages, and bring the ways in which people write them to one form."""
 
+import re
 from collections import deque
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,11 @@ _ROLES = {
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _READ_KEYS = frozenset({"role", "from", "content", "value", "tool_calls", "function_call", "weight", *_REASONING_KEYS})
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_BODY_KEYS = ("content", "value", "tool_calls", "function_call", *_REASONING_KEYS)
+# Not parsed, because pandas prints an array of messages without the commas that Python would need.
+_PYTHON_LIST = re.compile(r"\s*\[\s*\{\s*'")
+_PYTHON_ROLE = re.compile(rf"'(role|from)':\s*'({'|'.join(_ROLES)})'", re.IGNORECASE)
+_PYTHON_BODY = re.compile(rf"'({'|'.join(_BODY_KEYS)})':", re.IGNORECASE)
 
 
 def read_messages(items: object, name: str) -> list[Message]:
@@ -27,6 +33,7 @@ def read_messages(items: object, name: str) -> list[Message]:
     if items is None:
         return []
     if not isinstance(items, list):
+        refuse_python_messages(items, name)
         raise BadRowError(f"`{name}` must be a list of messages, not {items!r:.40}")
     messages: list[Message] = []
     unanswered: deque[str] = deque()
@@ -44,8 +51,28 @@ def read_messages(items: object, name: str) -> list[Message]:
 
 
 def is_message_list(value: object) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and _speaker(lowered(first)) is not None
+    """Whether the JSON in a cell is messages, and not a text that happens to be JSON."""
+    first = _first_item(value)
+    return str(_speaker(first)).lower() in _ROLES and any(key in first for key in _BODY_KEYS)
+
+
+def has_speaker(value: object) -> bool:
+    """Whether a list is meant as messages, right or wrong, and not as parts of a text."""
+    return _speaker(_first_item(value)) is not None
+
+
+def refuse_python_messages(value: object, name: str) -> None:
+    if isinstance(value, str) and all(
+        (_PYTHON_LIST.match(value), _PYTHON_ROLE.search(value), _PYTHON_BODY.search(value))
+    ):
+        raise BadRowError(
+            f"`{name}` holds messages as Python prints them, in single quotes, and not as JSON. Write the column with "
+            "json.dumps, or save the table as JSON Lines or Parquet"
+        )
+
+
+def _first_item(value: object) -> dict[str, Any]:
+    return lowered(value[0]) if isinstance(value, list) and value and isinstance(value[0], dict) else {}
 
 
 def read_text(value: object, name: str) -> str:

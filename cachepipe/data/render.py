@@ -18,7 +18,7 @@ from cachepipe.data.rows import Row
 from cachepipe.data.split import prompt_split_of, split_of
 from cachepipe.data.template import ChatTemplate, UnusableChatError
 from cachepipe.data.template_source import check_arguments, install_template, named_templates, template_fingerprint
-from cachepipe.data.turns import MaskedChat, Span, TurnFinder, assistant_runs, up_to
+from cachepipe.data.turns import MaskedChat, Span, TurnFinder, assistant_runs, require_written, up_to
 from cachepipe.documents import Rendered, Tokenized
 from cachepipe.errors import InputError
 
@@ -180,12 +180,8 @@ class Renderer:
         name = self._template_name(row, chat)
         if self._settings.learn == "last":
             chat = up_to(chat, assistant_runs(chat.messages)[-1])
-        if self._settings.learn != "everything":
-            return self._turn_finder(name).mask(chat)
-        finder = self._turn_finder(name)
-        if assistant_runs(chat.messages):
-            return finder.mask(chat).everything()
-        return MaskedChat(self._template(name).render(chat.messages, chat.tools), [], set(), []).everything()
+        masked = self._turn_finder(name).mask(chat)
+        return masked.everything() if self._settings.learn == "everything" else masked
 
     def _each_turn(self, row: Row, chat: Chat) -> _Outcome:
         """A document for each turn, which ends with it. There a template keeps the reasoning that it later drops."""
@@ -216,6 +212,9 @@ class Renderer:
         template = self._template(self._template_name(row, chat))
         try:
             text = template.render(messages, chat.tools, generation_prompt=True)
+            # Templates leave out what departs from plain turn-taking, so only such prompts are rendered twice.
+            if any(message.role != ("user", "assistant")[index % 2] for index, message in enumerate(messages)):
+                require_written(template, Chat(tuple(messages), chat.tools), generation_prompt=True)
         except UnusableChatError as error:
             self._explain(row, error)
             return None

@@ -6,8 +6,8 @@ from typing import Any
 
 from cachepipe.config.rendering import FieldNames, Shape
 from cachepipe.data.content import BadRowError, Chat, Content, Message, Skipped, Text
-from cachepipe.data.fields import decoded, is_empty, list_fields, lowered, refuse_media
-from cachepipe.data.messages import is_message_list, read_messages, read_text
+from cachepipe.data.fields import decoded_list, is_empty, list_fields, lowered, refuse_media
+from cachepipe.data.messages import has_speaker, is_message_list, read_messages, read_text, refuse_python_messages
 from cachepipe.data.token_rows import read_tokens
 from cachepipe.data.tools import read_tools
 
@@ -39,6 +39,9 @@ def read_record(record: Mapping[str, Any], names: FieldNames, *, cells_are_text:
             "`prompt` and `completion`, `instruction` and `output`, or `input_ids`. For other names, set "
             "data.text_field, data.messages_field, or data.prompt_field and data.reply_field"
         )
+    reply = names.reply_field or ("output" if shape == "alpaca" else "completion")
+    if shape == "exchange" and _is_alpaca(fields, names):
+        shape = "alpaca"
     name = names.text_field or names.messages_field or names.prompt_field or _SHAPES[shape][0]
     if name.lower() not in fields:
         raise BadRowError(f"no field {name!r}; fields found: {list_fields(record)}. Correct the name or the row")
@@ -48,23 +51,37 @@ def read_record(record: Mapping[str, Any], names: FieldNames, *, cells_are_text:
         return Text(read_text(value, name))
     if shape == "tokens":
         return Skipped("blank_content") if value is None else read_tokens(fields)
-    if shape == "exchange":
-        reply = names.reply_field or "completion"
-        messages = _exchange(value, name, _value(record, fields, reply), reply)
-    elif shape == "alpaca":
-        messages = _alpaca(fields)
-    else:
-        messages = read_messages(value, name)
-    return _chat(messages, fields, shape)
+    if shape in ("messages", "sharegpt"):
+        return _chat(read_messages(decoded_list(value, name), name), fields, shape)
+    answer = _value(record, fields, reply)
+    if cells_are_text:
+        value, answer = _side_from_cell(value, name), _side_from_cell(answer, reply)
+    if shape == "alpaca":
+        return _chat(_alpaca(value, answer, reply, fields), fields, shape)
+    return _chat(_exchange(value, name, answer, reply), fields, shape)
 
 
 def _from_cells(record: Mapping[str, Any], names: FieldNames) -> dict[str, Any]:
     lists = _LIST_FIELDS | {names.messages_field.lower()} if names.messages_field else _LIST_FIELDS
-    values = {}
-    for key, cell in record.items():
-        value = decoded(cell) if cell and cell.lstrip().startswith("[") else cell
-        values[key] = (value if key.lower() in lists or is_message_list(value) else cell) if cell else None
-    return values
+    return {
+        key: (decoded_list(cell, key) if key.lower() in lists else cell) if cell else None
+        for key, cell in record.items()
+    }
+
+
+def _side_from_cell(cell: object, name: str) -> object:
+    """A prompt or a reply is the text of its cell, unless that spells messages."""
+    refuse_python_messages(cell, name)
+    value = decoded_list(cell, name)
+    return value if is_message_list(value) else cell
+
+
+def _is_alpaca(fields: Mapping[str, Any], names: FieldNames) -> bool:
+    """Whether the settings for an exchange have met an Alpaca row, whose prompt has more parts than one."""
+    if names.prompt_field is None:
+        return names.shape is None and is_empty(fields.get("prompt")) and not is_empty(fields.get("instruction"))
+    others = {"input", "history"} - {(names.reply_field or "").lower()}
+    return names.prompt_field.lower() == "instruction" and any(not is_empty(fields.get(name)) for name in others)
 
 
 def _recognise(fields: Mapping[str, Any]) -> Shape | None:
@@ -72,10 +89,17 @@ def _recognise(fields: Mapping[str, Any]) -> Shape | None:
     filled = {key for key, value in fields.items() if not is_empty(value)}
     for shape, needed in _SHAPES.items():
         if filled.issuperset(needed):
-            return shape
+            return shape if shape != "text" else _unfinished(fields, filled) or shape
     present = [shape for shape, needed in _SHAPES.items() if needed[0] in fields]
     half_filled = [shape for shape in present if filled.intersection(_SHAPES[shape])]
     return next(iter(half_filled or present), None)
+
+
+def _unfinished(fields: Mapping[str, Any], filled: set[str]) -> Shape | None:
+    """An exchange with one side empty: a `text` beside it is a copy. A lone `prompt` may only say how a text arose."""
+    pairs: tuple[Shape, ...] = ("exchange", "alpaca")
+    present = (shape for shape in pairs if all(name in fields for name in _SHAPES[shape]))
+    return next((shape for shape in present if filled.intersection(_SHAPES[shape])), None)
 
 
 def _value(record: Mapping[str, Any], fields: Mapping[str, Any], name: str) -> Any:
@@ -85,24 +109,25 @@ def _value(record: Mapping[str, Any], fields: Mapping[str, Any], name: str) -> A
 
 def _exchange(prompt: object, prompt_name: str, reply: object, reply_name: str) -> list[Message]:
     """Each side is text or a list of messages. Assistant turns within the prompt are not learned."""
-    if is_message_list(prompt):
+    if has_speaker(prompt):
         given = read_messages(prompt, prompt_name)
         messages = [replace(message, learn=False) if message.role == "assistant" else message for message in given]
     else:
         messages = [Message("user", read_text(prompt, prompt_name))]
-    if is_message_list(reply):
+    if has_speaker(reply):
         return messages + read_messages(reply, reply_name)
     return messages if reply is None else [*messages, Message("assistant", read_text(reply, reply_name))]
 
 
-def _alpaca(fields: Mapping[str, Any]) -> list[Message]:
-    history = fields.get("history") or []
+def _alpaca(instruction: object, output: object, output_name: str, fields: Mapping[str, Any]) -> list[Message]:
+    fields = {name: value for name, value in fields.items() if name != output_name.lower()}
+    history = decoded_list(fields.get("history"), "history") or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise BadRowError("`history` must be a list of [instruction, output] pairs")
-    parts = [read_text(fields.get(name), name) for name in ("instruction", "input")]
+    parts = [read_text(instruction, "instruction"), read_text(fields.get("input"), "input")]
     prompt = "\n\n".join(part for part in parts if part.strip())
     earlier = [message for asked, reply in history for message in _exchange(asked, "history", reply, "history")]
-    return earlier + _exchange(prompt, "instruction", fields.get("output"), "output")
+    return earlier + _exchange(prompt, "instruction", output, output_name)
 
 
 def _chat(messages: list[Message], fields: Mapping[str, Any], shape: Shape) -> Chat:

@@ -28,14 +28,14 @@ class SourceOpener:
     def open(self, source: SourceSettings, name: str, *, max_rows: int | None) -> tuple[Rows, str]:
         """The source's rows, checked up to `max_rows`, and its fingerprint."""
         if on_hub(source):
-            _refuse(source, ("format", "delimiter", "text_rows"), "on a Hub data set")
+            _refuse(source, ("format", "delimiter", "quoting", "text_rows"), "on a Hub data set")
             maker = RowMaker(name, "", name, self._settings.field_names(source), self._settings.skip_bad_rows)
             stream = HubStream(source, maker, pinned=self._pinned, retry_seconds=self._storage.retry_seconds)
             return stream, stream.fingerprint
         _refuse(source, ("config", "revision"), "on files")
         files = find_files(source, self._storage)
         kinds = {format_of(file, source) for file in files}
-        _refuse(source, () if kinds & {"csv", "tsv"} else ("delimiter",), "without a CSV or TSV file")
+        _refuse(source, () if kinds & {"csv", "tsv"} else ("delimiter", "quoting"), "without a CSV or TSV file")
         _refuse(source, tuple(source.named()) if kinds == {"text"} else (), "on text files")
         _refuse(source, () if "text" in kinds else ("text_rows",), "without a text file")
         parts: list[JsonLinesFile | SpooledFile] = []

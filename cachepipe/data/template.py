@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from cachepipe.data.content import Message, ToolCall
+from cachepipe.data.content import Chat, Message, ToolCall
 from cachepipe.errors import first_line
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class UnusableChatError(Exception):
 
 
 class ChatTemplate:
-    """Finds out once in which form the template wants content and tool arguments, and gives them in that form."""
+    """Finds out once in which form the template wants roles, content and tool arguments, and gives them so."""
 
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", source: str, arguments: Mapping[str, Any], *, needs_tools: bool
@@ -48,6 +48,7 @@ class ChatTemplate:
         self._content_as_parts = False
         self._arguments_as_text = False
         self._omits_null_content = False
+        self._developer_as_system = False
         question = Message("user", "Probe42")
         call = Message("assistant", "", tool_calls=(ToolCall("look", {"at": "Probe43"}, "call00001"),), null=True)
         self._content_as_parts = not self._prints([question], "Probe42")
@@ -56,6 +57,18 @@ class ChatTemplate:
         self._omits_null_content = True
         if not self._prints([question, call], "Probe43"):  # the template fails on a message without content
             self._omits_null_content = False
+        self._developer_as_system = not self._prints([Message("developer", "Probe44"), question], "Probe44")
+        # Templates write the schemas into the system turn, often by one branch for a given turn and one for their own.
+        exchange = [question, Message("assistant", "Probe45")]
+        self._writes_tools = self._prints(exchange, "locate", _SOME_TOOLS)
+        self._writes_tools_with_system = self._prints([Message("system", "Probe44"), *exchange], "locate", _SOME_TOOLS)
+
+    def drops_tools(self, chat: Chat) -> bool:
+        """Whether the chat has schemas of tools that the template does not write."""
+        if not chat.tools:
+            return False
+        has_system = chat.messages[0].role in ("system", "developer")
+        return not (self._writes_tools_with_system if has_system else self._writes_tools)
 
     def render(
         self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None, *, generation_prompt: bool = False
@@ -77,15 +90,16 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             raise UnusableChatError("template_rejects_chat", f"the template says: {first_line(error)}") from error
 
-    def _prints(self, messages: Sequence[Message], text: str) -> bool:
+    def _prints(self, messages: Sequence[Message], text: str, tools: list[dict[str, Any]] | None = None) -> bool:
         try:
-            return text in self.render(messages)
+            return text in self.render(messages, tools)
         except UnusableChatError:
             return False
 
     def _message(self, message: Message) -> dict[str, Any]:
         content = [{"type": "text", "text": message.content}] if self._content_as_parts else message.content
-        fields = {**message.extras, "role": message.role, "content": content}
+        role = "system" if message.role == "developer" and self._developer_as_system else message.role
+        fields = {**message.extras, "role": role, "content": content}
         if message.null and message.tool_calls and self._omits_null_content:
             del fields["content"]
         if message.reasoning:

@@ -42,7 +42,9 @@ def text_records(file: IO[bytes], location: str, unit: str) -> Iterator[tuple[in
             yield first, records.too_large() if too_large else {"text": text.getvalue().removesuffix("\n")}
 
 
-def table_records(file: IO[bytes], location: str, delimiter: str | None, usual: str) -> Iterator[tuple[int, Record]]:
+def table_records(
+    file: IO[bytes], location: str, delimiter: str | None, usual: str, *, quoting: bool | None
+) -> Iterator[tuple[int, Record]]:
     """Each record has the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_BYTES))
     lines, before = _lines(file, location, newline=""), 0
@@ -56,26 +58,47 @@ def table_records(file: IO[bytes], location: str, delimiter: str | None, usual: 
         return
     number = before + 1
     try:
-        delimiter = delimiter or _delimiter(header, usual, f"{location}:{number}")
+        delimiter = delimiter or _delimiter(header, usual, f"{location}:{number}", quoted=quoting is not False)
         spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0
-        reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        tabs: list[int] = []  # in each filled line of the row being read
+        reader = csv.reader(
+            chain([header], _counting_tabs(lines, tabs)),
+            delimiter=delimiter,
+            skipinitialspace=spaced,
+            strict=True,
+            quoting=csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL,
+        )
         names = [name.strip() for name in next(reader)]
         if len(set(named := [name for name in names if name])) < len(named):
             raise InputError(f"{location}:{number}: two columns have the same name. Give each its own on this line.")
         number = before + reader.line_num + 1
         for cells in reader:
+            if quoting is None and delimiter == "\t" and len(tabs) > 1 and set(tabs) == {len(names) - 1}:
+                raise InputError(
+                    f"{location}:{number}: a quote joins lines {number} to {before + reader.line_num} into one row, "
+                    "but each could be a row by itself. Set this source's quoting = false if quotes are part of the "
+                    "text, or quoting = true if they enclose cells."
+                )
+            tabs.clear()
             if len(cells) > 1 or "".join(cells).strip():
                 yield number, _record(names, cells, delimiter)
             number = before + reader.line_num + 1
     except csv.Error as error:  # an open quote swallows the rows after it, so this cannot count as one bad row
         raise InputError(
             f"{location}:{number}: not a valid table ({error}). Put a cell that holds quotes between quotes, "
-            "and double those inside it."
+            "and double those inside it. If quotes are part of the text, set this source's quoting = false."
         ) from None
 
 
-def _delimiter(header: str, usual: str, place: str) -> str:
-    outside_quotes = "".join(header.split('"')[::2])
+def _counting_tabs(lines: Iterator[str], counts: list[int]) -> Iterator[str]:
+    for line in lines:
+        if line.strip(" \r\n"):
+            counts.append(line.count("\t"))
+        yield line
+
+
+def _delimiter(header: str, usual: str, place: str, *, quoted: bool) -> str:
+    outside_quotes = "".join(header.split('"')[::2]) if quoted else header
     found = [each for each in _DELIMITERS if each in outside_quotes]
     if "\t" in found:
         return "\t"

@@ -2,7 +2,8 @@
 
 The chat is rendered twice, whatever its length: as it is, and with a mark at each edge of another speaker's text that
 faces an assistant turn. The marks say exactly where those texts lie, so control tokens quoted in a message cannot
-mislead. The assistant's own messages stay untouched, because templates take them apart to find the reasoning.
+mislead. The assistant's own messages stay untouched, because templates take them apart to find the reasoning. In the
+same rendering, each message that faces no assistant turn carries a numbered mark, which shows that it was written.
 """
 
 import re
@@ -16,6 +17,8 @@ from cachepipe.data.content import Chat, Message
 from cachepipe.data.template import ChatTemplate, UnusableChatError
 
 _MARK = "Q7c1e94b0a65d3f8Z"  # letters and digits come through trimming and JSON escaping
+_NUMBERED = "Q7c1e94b0a65d3f8N{}N"
+_ANY_NUMBERED = re.compile(_NUMBERED.format("([0-9]+)"))
 # Templates recognise a tool's result in a user turn by these tags at its very edges, so the marks go inside them.
 _LEADING = re.compile(r"\s*(<tool_response>)?")
 _RESULT_END = "</tool_response>"
@@ -49,10 +52,14 @@ class TurnFinder:
 
     def mask(self, chat: Chat) -> MaskedChat:
         messages = chat.messages
+        altered = {"template_drops_tools"} if self._template.drops_tools(chat) else set()
         if not self._template.writes_tool_calls and any(message.tool_calls for message in messages):
             raise UnusableChatError("template_drops_tool_calls", "the template does not write tool calls")
         runs = assistant_runs(messages)
         text = self._template.render(messages, chat.tools)
+        if not runs:
+            require_written(self._template, chat)
+            return MaskedChat(text, [], altered, [])
         spans = [
             self._run_spans(chat, run, text, gap) for run, gap in zip(runs, self._gaps(chat, runs, text), strict=True)
         ]
@@ -60,7 +67,6 @@ class TurnFinder:
         learned = ["".join(text[start:end] for start, end in run_spans) for run_spans in spans]
         kept: list[Span] = []
         withheld: list[Span] = []
-        altered: set[str] = set()
         for index, run in enumerate(runs):
             replies = messages[run.start : run.stop]
             wanted = [reply.learn for reply in replies]
@@ -85,7 +91,11 @@ class TurnFinder:
                 marked[run.start - 1] = _mark_end(marked[run.start - 1])
             if run.stop < len(marked):
                 marked[run.stop] = _mark_start(marked[run.stop])
-        pieces = self._template.render(marked, chat.tools).split(_MARK)
+        unmarked = [index for index, message in enumerate(chat.messages) if marked[index] is message]
+        pieces = _render_checked(self._template, replace(chat, messages=tuple(marked)), unmarked).split(_MARK)
+        if "".join(pieces) != text:
+            # A numbered mark can disturb a switch in a system turn, such as "/no_think". Only such chats pay for this.
+            pieces = self._template.render(marked, chat.tools).split(_MARK)
         if "".join(pieces) != text:
             raise _unmaskable("the template treats a message differently according to its text")
 
@@ -144,6 +154,29 @@ class TurnFinder:
         return len(shared)
 
 
+def require_written(template: ChatTemplate, chat: Chat, *, generation_prompt: bool = False) -> None:
+    """For a chat that is not masked: raises UnusableChatError if a message of another speaker is left out."""
+    _render_checked(template, chat, range(len(chat.messages)), generation_prompt=generation_prompt)
+
+
+def _render_checked(
+    template: ChatTemplate, chat: Chat, indexes: Sequence[int], *, generation_prompt: bool = False
+) -> str:
+    """The chat's text, once numbered marks have shown that it holds the other speakers' messages at these places."""
+    messages = list(chat.messages)
+    wanted = [index for index in indexes if messages[index].role != "assistant" and messages[index].content.strip()]
+    for index in wanted:
+        messages[index] = _mark_end(messages[index], _NUMBERED.format(index))
+    parts = _ANY_NUMBERED.split(template.render(messages, chat.tools, generation_prompt=generation_prompt))
+    written = set(parts[1::2])
+    for index in wanted:
+        if str(index) not in written:
+            raise UnusableChatError(
+                "template_drops_message", f"the template leaves out message {index + 1} ({messages[index].role})"
+            )
+    return "".join(parts[::2])
+
+
 def assistant_runs(messages: Sequence[Message]) -> list[range]:
     runs = []
     for is_reply, group in groupby(range(len(messages)), key=lambda index: messages[index].role == "assistant"):
@@ -168,12 +201,12 @@ def _mark_start(message: Message) -> Message:
     return _with_mark(message, leading.end() if leading else 0)
 
 
-def _mark_end(message: Message) -> Message:
-    return _with_mark(message, len(message.content.rstrip().removesuffix(_RESULT_END)))
+def _mark_end(message: Message, mark: str = _MARK) -> Message:
+    return _with_mark(message, len(message.content.rstrip().removesuffix(_RESULT_END)), mark)
 
 
-def _with_mark(message: Message, position: int) -> Message:
-    return replace(message, content=message.content[:position] + _MARK + message.content[position:])
+def _with_mark(message: Message, position: int, mark: str = _MARK) -> Message:
+    return replace(message, content=message.content[:position] + mark + message.content[position:])
 
 
 def _after_prompt(text: str, header_at: int, opening: Opening) -> int:

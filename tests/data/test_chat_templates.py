@@ -105,9 +105,56 @@ def test_only_the_assistant_is_learned_and_nothing_of_it_is_lost_uncounted(name,
         thoughts = set(re.findall(r"Thought[A-Z][a-z]+", str(record)))
         written = {thought for thought in thoughts if thought in tokenizer.decode(document.input_ids)}
         assert all(thought in learned for thought in written), (kind, runs)
-        assert rendered.altered == ({} if written == thoughts else {"template_drops_reasoning": 1}), kind
+        expected = {} if written == thoughts else {"template_drops_reasoning": 1}
+        if record["tools"] and "GivenTool" not in tokenizer.decode(document.input_ids):
+            expected["template_drops_tools"] = 1
+        assert rendered.altered == expected, kind
         if not name.startswith("glm"):  # GLM has no end-of-turn token
             assert all(STOP.search(run) for run in runs if "SaidCity" not in run), (kind, runs)
+
+
+def system(content, role="system"):
+    return {"role": role, "content": content}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_nothing_that_is_given_is_lost_uncounted(name, templated, read_rows):
+    tokenizer, needle = templated(name), system("GivenTool")
+    renderer = Renderer(tokenizer, DataSettings(max_length=10_000))
+    records = [
+        {"messages": [needle, *PLAIN[:2]]},
+        {"messages": [system("GivenTool", "developer"), *PLAIN[:2]]},
+        {"messages": [system("a"), needle, *PLAIN[:2]]},
+        {"messages": [*PLAIN[:3], needle, *PLAIN[4:]]},
+        {"messages": PLAIN[:2], "tools": TOOLS},
+        {"messages": [system("a"), *PLAIN[:2]], "tools": TOOLS},
+    ]
+    results = [renderer.render([row]) for row in read_rows(records)]
+    for record, rendered in zip(records, results, strict=True):
+        assert len(rendered.documents) + sum(rendered.dropped.values()) == 1
+        for document in rendered.documents:
+            written = "GivenTool" in tokenizer.decode(document.input_ids)
+            assert written or "tools" in record, record
+            assert rendered.altered == ({} if written else {"template_drops_tools": 1}), record
+    assert results[1].documents or not results[0].documents  # a developer's turn is kept wherever a system turn is
+
+
+@pytest.mark.parametrize("learn", ["assistant", "last", "each", "everything"])
+def test_a_skipped_system_turn_drops_the_chat(learn, read_rows, with_template, chat_tokenizer):
+    template = "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+    renderer = Renderer(with_template(chat_tokenizer, template), DataSettings(learn=learn))
+    chats = [[system("s"), *PLAIN[:2]], [system("s"), PLAIN[0]], [system(""), *PLAIN[:2]]]
+    rows = read_rows([{"messages": chat} for chat in chats])
+    rendered = renderer.render(rows)
+    assert rendered.dropped["template_drops_message"] == 1 + (learn == "everything")
+    assert len(rendered.documents) == 1
+    assert [renderer.prompt(row) is None for row in rows] == [True, True, False]
+
+
+def test_a_switch_in_a_system_turn_is_no_lost_message(render_rows, with_template, chat_tokenizer):
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content.replace('/no_think', '')|trim }}</s>{% endfor %}"
+    records = [{"messages": [system("Be brief. /no_think"), *PLAIN[:2]]}]
+    assert len(render_rows(records, with_template(chat_tokenizer, template)).documents) == 1
 
 
 def writes_calls_and_results(tokenizer, record):

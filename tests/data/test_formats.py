@@ -102,6 +102,14 @@ def test_spaces_after_a_delimiter_are_layout_only_if_the_header_has_them(tmp_pat
     assert held(put(tmp_path / "b.csv", b"id,text\n1, a\n"))[0].text == " a"
 
 
+def test_quotes_that_join_whole_rows_of_a_tsv_file_need_a_setting(tmp_path):
+    path = str(put(tmp_path / "a.tsv", b'prompt\tcompletion\nq1\t"Hello\nq2\tb\n\nq3\tsize 5"\n'))
+    with pytest.raises(InputError, match=r"a\.tsv:2: .*quoting = false"):
+        read(path, skip_bad_rows=True)
+    for quoting, replies in ((False, ['"Hello', "b", 'size 5"']), (True, ["Hello\nq2\tb\n\nq3\tsize 5"])):
+        assert [chat.messages[1].content for chat in held({"path": path, "quoting": quoting})] == replies
+
+
 def test_saved_data_sets_are_read_by_split(tmp_path):
     import datasets
 
@@ -210,6 +218,11 @@ def test_a_bad_row_stops_the_run_or_is_skipped(tmp_path, monkeypatch, name, data
         ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', ":2: .*more follows"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.csv", b'text\na\n"open\nb\nc\n', ":3: not a valid table"),
+        ("a.tsv", b'text\n"Hello" there\n', "quoting = false"),
+        ("a.jsonl.xz", b"\xfd7zXZ", r"packed as \.xz"),
+        ("a.jsonl", json.dumps(ROWS, indent=1).encode(), 'format = "json"'),
+        ("a.jsonl", json.dumps(ROWS).encode(), 'format = "json"'),
+        ("a.jsonl.gz", gzip.compress(json.dumps(ROWS, indent=1).encode()), 'format = "json"'),
         ("a.csv", b"text,text\na,b\n", "same name"),
         ("a.csv", b"text,id;x\na,b\n", "delimiter"),
         ("a.csv", b"text\n", "has no rows"),
@@ -222,7 +235,9 @@ def test_damage_that_hides_how_many_rows_are_lost_is_never_skipped(tmp_path, nam
         read(put(tmp_path / name, data), skip_bad_rows=True)
 
 
-@pytest.mark.parametrize("setting", [{"split": "a"}, {"config": "a"}, {"delimiter": ";"}, {"text_rows": "file"}])
+@pytest.mark.parametrize(
+    "setting", [{"split": "a"}, {"config": "a"}, {"delimiter": ";"}, {"quoting": False}, {"text_rows": "file"}]
+)
 def test_a_setting_of_another_kind_of_source_is_refused(tmp_path, setting):
     with pytest.raises(InputError, match=next(iter(setting))):
         read({"path": str(put(tmp_path / "a.jsonl", lines()))} | setting)

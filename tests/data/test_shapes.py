@@ -135,3 +135,52 @@ def test_what_cannot_be_read_is_refused_by_name(record, cause):
 
 def test_text_beside_an_image_is_read_when_asked_for():
     assert read({"image": "cat.jpg", "text": "A cat."}, shape="text") == Text("A cat.")
+
+
+def test_an_exchange_with_an_empty_reply_is_not_read_as_the_text_beside_it(render_rows):
+    records = [
+        {"instruction": "a", "input": "", "output": "", "text": "b"},
+        {"prompt": "a", "completion": "", "text": "b"},
+    ]
+    assert render_rows(records).dropped == {"blank_content": 2}
+    assert read({"prompt": "a", "text": "b"}) == read({"prompt": None, "completion": None, "text": "b"}) == Text("b")
+
+
+@pytest.mark.parametrize("names", [{}, {"prompt_field": "instruction"}])
+def test_alpaca_keeps_its_input_under_another_name_for_the_reply(names):
+    assert read({"instruction": "Add.", "input": "1 2", "response": "3"}, reply_field="response", **names) == EXCHANGE
+    assert read({"instruction": "Add.\n\n1 2", "input": "3"}, reply_field="input", **names) == EXCHANGE
+
+
+def test_messages_may_be_json_text():
+    turns = sharegpt(("human", "Add.\n\n1 2"), ("gpt", "3"))["conversations"]
+    assert read({"messages": json.dumps(turns)}) == read({"m": json.dumps(turns)}, messages_field="m") == EXCHANGE
+    with pytest.raises(BadRowError, match="half of a character"):
+        read({"messages": json.dumps([{"role": "user", "content": "\ud83d"}])})
+
+
+@pytest.mark.parametrize("cell", ['[{"from":"Paris","to":"Rome"}]', '[{"role":"user"}]', "[{'from': 'Paris'}]"])
+def test_a_cell_that_only_resembles_messages_is_text(cell):
+    record = {"prompt": "a", "completion": cell, "ignored": str([{"role": "user", "content": "a"}])}
+    assert read_record(record, FieldNames(), cells_are_text=True).messages[1] == Message("assistant", cell)
+
+
+@pytest.mark.parametrize("name", ["prompt", "completion", "messages"])
+def test_messages_as_python_prints_them_are_refused(name):
+    record = {"prompt": "a", "completion": "b", name: str([{"content": "it's", "role": "user"}])}
+    with pytest.raises(BadRowError, match=f"`{name}` holds messages as Python prints them"):
+        read_record(record, FieldNames(), cells_are_text=True)
+
+
+def test_padding_is_removed_and_other_attention_masks_are_refused():
+    record = {"input_ids": [0, 7, 8, 9, 0], "labels": [0, 7, 8, 9, 0]}
+    tokens = read(record | {"attention_mask": [0, 1, 1, 1, 0]})
+    assert (tokens.input_ids.tolist(), tokens.loss_mask.tolist()) == ([7, 8, 9], [False, True, True])
+    for mask in ([1, 1, 0, 1, 1], [1, 1, 2, 2, 0], [1, 1]):
+        with pytest.raises(BadRowError, match="`attention_mask`"):
+            read(record | {"attention_mask": mask})
+
+
+def test_a_row_of_only_padding_is_counted(render_rows):
+    rendered = render_rows([{"input_ids": [0, 0], "labels": [0, 0], "attention_mask": [0, 0]}])
+    assert (rendered.documents, rendered.dropped) == ([], {"too_few_loss_tokens": 1})
