@@ -66,7 +66,7 @@ def test_each_recipe_runs(path, saved, workplace):
     text = HUB_MODEL.sub(str(model), path.read_text()).replace("s3://", f"memory://{workplace.name}-")
     text = re.sub(r'"(HuggingFace\w+/[\w-]+)", config = "[\w-]+"', '"chats.jsonl"', text)
     text = re.sub(
-        r"/shared/corpus/\*|corpus/\*\.parquet", lambda match: "chats" + ".jsonl" * ("parquet" in match[0]), text
+        r"/data/corpus/\*|corpus/\*\.parquet", lambda match: "chats" + ".jsonl" * ("parquet" in match[0]), text
     )
     text = re.sub(r"^(devices|devices_per_worker|device_memory) = .*$", "", text, flags=re.MULTILINE)  # they need GPUs
     (workplace / "pipelines").mkdir()

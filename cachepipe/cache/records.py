@@ -20,7 +20,6 @@ MAX_RECORD_BYTES = 2**26
 MAX_UNITS = 2**22
 
 SPARSE_CODEC = "sparse/1"
-TOKENS_CODEC = "planes/1"
 StateCodec = Literal["bf16/1", "fp32/1", "int8/1"]
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 Width = Annotated[int, Field(ge=1, le=2**20)]

@@ -159,7 +159,10 @@ def test_a_prompt_is_all_that_comes_before_the_last_reply(read_rows, chat_tokeni
     for row, document in zip(rows, renderer.render(rows).documents, strict=True):
         prompt = renderer.prompt(row)
         assert prompt.input_ids.tolist() == document.input_ids[:-3].tolist()  # "d", end of turn, line break
-        assert (prompt.split, prompt.source, prompt.loss_mask.any()) == (document.split, document.source, False)
+        assert (prompt.source, prompt.loss_mask.any()) == (document.source, False)
+    others = read_rows([chat("a", "b", f"{number}?", "another reply") for number in range(20)])
+    splits = [renderer.prompt(row).split for row in rows]
+    assert splits == [renderer.prompt(row).split for row in others] and set(splits) == {"train", "eval"}
 
 
 def test_rows_with_only_a_prompt_and_rows_with_none(read_rows, chat_tokenizer):
