@@ -1,4 +1,5 @@
 PYTHON ?= python3
+REPEATS ?= 5
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -39,12 +40,14 @@ lint: $(VENV)/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev ## Speed and size against baselines: [TEXT=web.jsonl CHATS=gsm8k.jsonl] for real weights [ARGS=...]
-	$(BIN)/python -m benchmarks.loss $(ARGS)
-	$(BIN)/python -m benchmarks.speed $${TEXT:+--text "$$TEXT"} $${CHATS:+--chats "$$CHATS"} $(ARGS)
+bench: $(VENV)/.dev ## Speed, size and quality against baselines: [TEXT=web.jsonl CHATS=gsm8k.jsonl] for real weights [REPEATS=5]
+	$(BIN)/python -m benchmarks.loss --repeats $(REPEATS)
+	$(BIN)/python -m benchmarks.speed $${TEXT:+--text "$$TEXT"} $${CHATS:+--chats "$$CHATS"} --repeats $(REPEATS)
 	$(BIN)/python -m benchmarks.startup
 	[ -z "$$CHATS" ] || $(BIN)/python -m benchmarks.rendering "$$CHATS"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.methods gradient "$$TEXT"
+	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.methods size "$$TEXT"
+	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.quality "$$TEXT"
 
 gpu-check: $(VENV)/.gpu ## Run the CUDA tests and benchmarks, on models built from configs
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU here.')"

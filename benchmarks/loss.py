@@ -72,13 +72,17 @@ def speed(vocab, options):
 
 
 def working_bytes(loss, tokens, vocab, options):
-    """Beside the two gradients that any implementation returns."""
+    """Beside the states' gradient and the head's, which is summed in fp32."""
     hidden, weight, targets = problem(tokens, options.width, vocab, options.device)
-    return harness.peak_bytes(partial(loss, hidden, weight, targets), options.device) - hidden.nbytes - weight.nbytes
+    return (
+        harness.peak_bytes(partial(loss, hidden, weight, targets), options.device) - hidden.nbytes - 4 * weight.numel()
+    )
 
 
 def memory(vocab, options):
-    tokens = min(8192, int(options.memory * 1e9 / (12 * vocab)) // 1024 * 1024)  # the baseline holds three fp32 copies
+    on_gpu = options.device.type == "cuda"
+    room = 0.7 * torch.cuda.mem_get_info(options.device)[0] if on_gpu else options.memory * 1e9
+    tokens = min(8192, int(room / (12 * vocab)) // 1024 * 1024)  # the baseline holds three fp32 copies
     ours, theirs = (working_bytes(loss, tokens, vocab, options) for loss in (fused, full_logits))
     note = f"{ours / 1e6:.0f} MB against {theirs / 1e6:.0f} MB at {tokens} tokens"
     harness.report(f"loss memory / full logits, V = {vocab}", ours / theirs, at_most=0.05, note=note)
@@ -89,7 +93,7 @@ def main():
     parser.add_argument("--vocab", type=int, nargs="+", default=[49152, 151936, 262144])
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--width", type=int, default=576)
-    parser.add_argument("--memory", type=float, default=17, help="GB that the full-logits baseline may take")
+    parser.add_argument("--memory", type=float, default=17, help="GB that the full-logits baseline may take on a CPU")
     options = parser.parse_args()
     harness.describe(options.device)
     for vocab in options.vocab:

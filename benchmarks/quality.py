@@ -24,6 +24,8 @@ OTHERS = {
 def split_rows(data, folder, *, steps):
     """The starts of separate pages, about two to a step."""
     texts = [json.loads(line)["text"][:1100] for line in Path(data).read_text(encoding="utf-8").splitlines()]
+    if len(texts) < 16 + 2.7 * steps:
+        raise SystemExit(f"{data} has too few pages to keep the held-out ones apart.")
     for name, rows in (("held-out", texts[-16:]), ("train", texts[: int(2.7 * steps)])):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in rows))
 

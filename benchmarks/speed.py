@@ -9,6 +9,7 @@ import tempfile
 import time
 from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -58,19 +59,22 @@ def step(work, options):
     model = load(work.student, work, torch.float32).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, betas=(0.9, 0.95), fused=True)
 
-    def rival(collate, backward):
-        batches = []
+    decoder = Decoder(model.eval(), device)
+    with trainer.objective.autocast():
+        decoder.probe()
+    model.train()
+
+    def rival(collate, backward, rows=8):
+        """A step of more chats than `rows` accumulates over batches."""
+        steps = []
         for items in units:
             documents = [item.entries[0].load() for item in items]
-            batches.append(
-                collate(
-                    [doc.input_ids for doc in documents],
-                    [doc.input_ids.where(doc.loss_mask, -100) for doc in documents],
-                )
-            )
+            pairs = [(doc.input_ids, doc.input_ids.where(doc.loss_mask, -100)) for doc in documents]
+            steps.append([collate(*zip(*pairs[at : at + rows], strict=True)) for at in range(0, len(pairs), rows)])
 
         def run():
-            backward({key: value.to(device) for key, value in batches.pop(0).items()})
+            for batch in steps.pop(0):
+                backward(batch)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -89,19 +93,24 @@ def step(work, options):
         columns = {"input_ids": ids, "labels": labels, "position_ids": [torch.arange(len(row)) for row in ids]}
         return {key: torch.cat(rows)[None] for key, rows in columns.items()}
 
-    def cross_entropy(batch):
-        with trainer.objective.autocast():
-            loss = model(**batch, use_cache=False).loss
+    def stock(batch):
+        with trainer.objective.autocast(), decoder.own_attention():
+            loss = model(**{key: value.to(device) for key, value in batch.items()}, use_cache=False).loss
         loss.backward()
 
-    def liger(batch):
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+    def with_our_attention(summed):
+        """transformers packs under a tokens x tokens mask. Here only the head and the loss differ from ours."""
 
-        labels = batch.pop("labels")[0, 1:]
-        with trainer.objective.autocast():
-            states = model.model(**batch, use_cache=False).last_hidden_state[0, :-1]
-            loss = LigerFusedLinearCrossEntropyLoss()(model.lm_head.weight, states, labels)
-        loss.backward()
+        def backward(batch):
+            labels = torch.cat(batch[1])[1:].to(device)
+            with trainer.objective.autocast():
+                loss = summed(model.lm_head.weight, decoder.run(batch[0])["final"][:-1], labels)
+            loss.backward()
+
+        return rival(lambda *batch: batch, backward, options.chats_a_step)
+
+    def full_logits(weight, states, labels):
+        return torch.nn.functional.cross_entropy((states @ weight.T).float(), labels)
 
     def gkd():
         from datasets import Dataset
@@ -116,24 +125,28 @@ def step(work, options):
         live.current_gradient_accumulation_steps = 1
 
         def backward(batch):
-            with trainer.objective.autocast():
+            # Emptying the allocator's cache at each step, as it does, would slow whichever rival comes next.
+            with trainer.objective.autocast(), decoder.own_attention(), mock.patch("torch.cuda.empty_cache"):
                 live.training_step(model, batch)
 
         return rival(padded, backward)
 
     numbers = count()
-    rivals = {
-        "ours": lambda: trainer.update(trainer.batcher(units[next(numbers)]), step=1, lr=1e-5),
-        "padded fine-tuning": rival(padded, cross_entropy),
-        "packed fine-tuning": rival(packed, cross_entropy),
-        "GKDTrainer": gkd(),
+    rivals = {  # name -> what to run, and how many times its speed ours should have
+        "padded fine-tuning": (rival(padded, stock), 1.3),
+        "packed fine-tuning": (rival(packed, stock), 1.0),
+        "packed fine-tuning with our attention": (with_our_attention(full_logits), 1.0),
+        "GKDTrainer": (gkd(), 2.5),
     }
     if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
-        rivals["packed fine-tuning with Liger"] = rival(packed, liger)
-    seconds = harness.in_turn(rivals, device, options.repeats)
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        rivals["packed fine-tuning with Liger"] = with_our_attention(LigerFusedLinearCrossEntropyLoss()), 0.95
+    runs = {"ours": lambda: trainer.update(trainer.batcher(units[next(numbers)]), step=1, lr=1e-5)}
+    seconds = harness.in_turn(runs | {name: run for name, (run, _) in rivals.items()}, device, options.repeats)
     tokens = [sum(item.tokens for item in items) for items in units[1:]]
     harness.report("training, tokens/s", harness.ratios(tokens, seconds["ours"]))
-    for name, target in zip(list(rivals)[1:], (1.3, 1.0, 2.5, 0.95), strict=False):
+    for name, (_, target) in rivals.items():
         harness.report(f"training speed / {name}", harness.ratios(seconds[name], seconds["ours"]), at_least=target)
 
 
@@ -179,7 +192,7 @@ def packing(work, options):
         "packed": lambda: decoder.run(list(batch)),
         "batch": lambda: model.model(batch.to(work.device), use_cache=False),
     }
-    seconds = harness.in_turn(rivals, work.device, options.repeats, warm_up=work.device.type == "cuda")
+    seconds = harness.in_turn(rivals, work.device, options.repeats)
     harness.report("packed forward time / batch", harness.ratios(seconds["packed"], seconds["batch"]), at_most=1.15)
 
 

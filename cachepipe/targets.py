@@ -206,16 +206,17 @@ def _as_rows(rows: slice | Tensor | int) -> slice | Tensor:
 
 
 def cat_sparse(parts: Sequence[SparseTargets]) -> SparseTargets:
-    width = max(part.ids.shape[1] for part in parts)
-    padded = [
-        (
-            pad(part.ids, (0, width - part.ids.shape[1])),
-            pad(part.log_weights, (0, width - part.ids.shape[1]), value=NEVER),
-            *part._tensors()[2:],
+    if len(parts) == 1:
+        return parts[0]
+    ids, log_weights, *by_row = zip(*(part._tensors() for part in parts), strict=True)
+    width = max(each.shape[1] for each in ids)
+
+    def widened(tensors: Sequence[Tensor], padding: float) -> Tensor:
+        return torch.cat(
+            [t if t.shape[1] == width else pad(t, (0, width - t.shape[1]), value=padding) for t in tensors]
         )
-        for part in parts
-    ]
-    return parts[0]._with([torch.cat(column) for column in zip(*padded, strict=True)])
+
+    return parts[0]._with([widened(ids, 0), widened(log_weights, NEVER), *map(torch.cat, by_row)])
 
 
 def select_(logits: Tensor, offsets: Tensor, *, top_k: int, tail: Tail, temperature: float) -> SparseTargets:

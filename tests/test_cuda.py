@@ -24,6 +24,23 @@ def test_half_precision_takes_variable_length_attention():
     decoder = Decoder(tiny.model(initializer_range=0.05).to(GPU, torch.bfloat16), GPU)
     decoder.probe()
     assert decoder.layout == "varlen"
+    documents, gradients = [torch.randint(tiny.VOCAB, (length,)) for length in (40, 3, 17)], []
+    for layout in ("varlen", "per_document"):
+        decoder._use(layout)
+        loss = decoder.run(documents)["final"][:, 0].float().sum()
+        gradients += torch.autograd.grad(loss, decoder.model.get_input_embeddings().weight)
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[1].norm()
+
+
+def test_the_heads_gradient_adds_up_over_chunks():
+    hidden, weight = torch.randn(10_000, 16), torch.randn(300, 16)
+    targets, gradients = cachepipe.Targets.from_logits(torch.randn(10_000, 300)), []
+    for device in ("cpu", GPU):
+        head = weight.to(device, copy=True).requires_grad_()
+        with torch.autocast("cuda", torch.bfloat16):
+            cachepipe.sparse_kl(hidden.to(device), head, targets).backward()
+        gradients.append(head.grad.cpu())
+    assert (gradients[0] - gradients[1]).norm() < 0.02 * gradients[0].norm()
 
 
 @pytest.mark.parametrize("flags", [{}, {"tail": "bucket"}, {"exact": True}])

@@ -44,10 +44,12 @@ def unpack(data: bytes, count: int, *, longest: int) -> list[NDArray[np.int64]]:
     for length, width in shapes:
         if length > longest or width > 4:
             raise ValueError("it declares too large an array")
-        array = np.zeros(length, np.int64)
-        for plane in range(width):
-            array |= np.frombuffer(raw, np.uint8, length, offset).astype(np.int64) << 8 * plane
-            offset += length
+        planes = np.frombuffer(raw, np.uint8, length * width, offset).reshape(width, length)
+        array = planes[-1].astype(np.int64) if width else np.zeros(length, np.int64)
+        for plane in planes[-2::-1]:
+            array <<= 8
+            array |= plane
+        offset += length * width
         arrays.append(array)
     return arrays
 
@@ -104,13 +106,14 @@ def decode_targets(data: bytes, rows: int, record: TargetsRecord) -> SparseTarge
         or (width := int((1 + others + draws).max(initial=1))) > most
     ):
         raise ValueError("its targets do not match its index")
-    other_rows, other_ranks, other_ids = _undo_deltas(other_deltas, others)
-    draw_rows, draw_ranks, draw_ids = _undo_deltas(draw_deltas, draws)
+    after_best = np.arange(1, rows * width + 1, width)
+    other_slots, other_ids = _undo_deltas(other_deltas, others, after_best)
+    draw_slots, draw_ids = _undo_deltas(draw_deltas, draws, after_best + others)
     if max(array.max(initial=0) for array in (best, other_ids, draw_ids)) >= record.vocab_size:
         raise ValueError("it names a token outside the vocabulary")
 
     # Each value is relative to the best token, and the tail counts as one outcome, so one softmax restores the row.
-    other_logits = gaps / -GAP_STEPS
+    other_rows, other_logits = np.arange(rows).repeat(others), gaps / -GAP_STEPS
     tail_logits = np.where(tail_codes % 2, -(tail_codes // 2), tail_codes // 2) / GAP_STEPS
     tail_logits[tail_codes == 0] = -np.inf
     log_totals = np.logaddexp(np.log1p(np.bincount(other_rows, np.exp(other_logits), rows)), tail_logits)
@@ -118,11 +121,9 @@ def decode_targets(data: bytes, rows: int, record: TargetsRecord) -> SparseTarge
 
     ids, log_weights = np.zeros((rows, width), np.int32), np.full((rows, width), -np.inf, np.float32)
     ids[:, 0], log_weights[:, 0] = best, -log_totals
-    slots = other_rows * width + 1 + other_ranks
-    ids.ravel()[slots], log_weights.ravel()[slots] = other_ids, other_logits - log_totals[other_rows]
-    slots = (np.arange(rows) * width + 1 + others)[draw_rows] + draw_ranks
-    draw_log_weights = log_tail_mass - np.log(np.maximum(draws, 1))
-    ids.ravel()[slots], log_weights.ravel()[slots] = draw_ids, draw_log_weights[draw_rows]
+    ids.ravel()[other_slots], log_weights.ravel()[other_slots] = other_ids, other_logits - log_totals[other_rows]
+    draw_log_weights = (log_tail_mass - np.log(np.maximum(draws, 1))).astype(np.float32)
+    ids.ravel()[draw_slots], log_weights.ravel()[draw_slots] = draw_ids, draw_log_weights.repeat(draws)
     return SparseTargets(
         torch.from_numpy(ids),
         torch.from_numpy(log_weights),
@@ -143,9 +144,10 @@ def _deltas(ids: NDArray[np.int64], chosen: NDArray[Any]) -> tuple[NDArray[np.in
     return np.where(np.diff(rows, prepend=-1) > 0, flat, np.diff(flat, prepend=0)), order
 
 
-def _undo_deltas(deltas: NDArray[np.int64], counts: NDArray[np.int64]) -> tuple[NDArray[Any], ...]:
-    """Each entry's row, its rank within the row, and its id."""
-    rows = np.repeat(np.arange(len(counts)), counts)
-    starts = (np.cumsum(counts) - counts)[rows]
-    sums = np.concatenate([[0], np.cumsum(deltas)])
-    return rows, np.arange(len(deltas)) - starts, sums[1:] - sums[starts]
+def _undo_deltas(
+    deltas: NDArray[np.int64], counts: NDArray[np.int64], firsts: NDArray[Any]
+) -> tuple[NDArray[Any], ...]:
+    """Each entry's slot, counted on from its row's in `firsts`, and its id."""
+    starts, sums = counts.cumsum() - counts, np.zeros(len(deltas) + 1, np.int64)
+    deltas.cumsum(out=sums[1:])
+    return np.arange(len(deltas)) + (firsts - starts).repeat(counts), sums[1:] - sums[starts].repeat(counts)

@@ -151,7 +151,10 @@ def read_record(store: Store, kind: type[records.Kind], name: str) -> records.Ki
 
 def nothing_kept(rows: int, dropped: dict[str, int]) -> InputError:
     reasons = ", ".join(f"{reason}: {count}" for reason, count in dropped.items())
-    return InputError(f"All {rows} rows were dropped ({reasons}). Check the data's fields and --max-length.")
+    advice = "Check the data's fields and --max-length."
+    if "no_assistant_turn" in dropped:
+        advice = "Name the replies' field with --reply-field, or have a model write them with `cachepipe sample`."
+    return InputError(f"All {rows} rows were dropped ({reasons}). {advice}")
 
 
 def locate(name: str | os.PathLike[str], settings: StorageSettings) -> tuple[Store, Manifest | None]:
@@ -214,7 +217,7 @@ def existing_cache(store: Store) -> Ledger | None:
         raise InputError(f"--out {store.location} is a file. Give a folder.")
     if store.size(records.PLAN) is None:
         store.require_writable_protocol()
-        names = [records.MANIFEST] * (store.size(records.MANIFEST) is not None)
+        names = [name for name in (records.MANIFEST, "config.json", "run.json") if store.size(name) is not None]
         names += [name for folder in ("assets", "shards", "commits") for name in store.listing(folder)]
         if store.size(records.PLAN) is None:  # another node may have started meanwhile
             if names:

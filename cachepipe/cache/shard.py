@@ -164,6 +164,7 @@ class Shard:
         self._stored = identity.states()
         with checked_path(store, record.table, fresh=fresh) as path:
             self._table = self._open_table(path)
+        self._columns = dict(zip(_SCHEMA.names, self._table.columns, strict=True))
         self.held_out = self._table["held_out"].to_numpy(zero_copy_only=False)
         self.lengths = self._table["length"].to_numpy().astype(np.int64)
         self.loss_tokens = self._table["loss_tokens"].to_numpy().astype(np.int64)
@@ -220,7 +221,7 @@ class Shard:
         return table
 
     def _row(self, index: int) -> dict[str, Any]:
-        row: dict[str, Any] = self._table.slice(index, 1).to_pylist()[0]
+        row = {name: column[index].as_py() for name, column in self._columns.items()}
         if _row_checksum(row) != row["checksum"]:
             raise damaged(self.place, f"has a document, number {index}, that fails its checksum")
         return row

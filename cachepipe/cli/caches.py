@@ -82,8 +82,8 @@ def inspect(recipe: "Recipe", manifest: str, quick: bool, number: int | None, ht
     """
     from cachepipe.cache.verify import verify_named
 
-    if html and html.exists() and html.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--html would replace {html}, which is not a page. Give a name that ends in .html.")
+    if html and (html.exists() or html.name.startswith("-")) and html.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html {html}: give a file name that ends in .html.")
     findings = verify_named(manifest, recipe.storage, quick=quick)
     result = findings.summary()
     text = describe_cache(result)

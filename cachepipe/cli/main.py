@@ -26,6 +26,10 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except CachepipeError as error:
             failure = error
+        except click.UsageError as error:
+            if "unexpected extra argument" in error.message:
+                error.message += ". Each value needs its flag, such as --manifest or --data. Quote a glob."
+            raise
         except KeyboardInterrupt:
             failure = StoppedError()
         except BrokenPipeError:

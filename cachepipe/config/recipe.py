@@ -114,7 +114,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. Give the path of a .toml file.") from None
     except UnicodeDecodeError:
         raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -162,5 +162,7 @@ def _explain(detail: ErrorDetails) -> str:
         return f"{key} is not a setting. Did you mean {nearest}?"
     if detail["type"] == "value_error":
         return f"{key}: {detail['msg'].removeprefix('Value error, ')}."
+    if detail["type"] == "less_than_equal" and detail["ctx"]["le"] == 1:
+        return f"{key} is a share from 0 to 1, so write 10% as 0.1, not as {detail['input']!r}."
     given = "" if key.startswith("storage.options") else f", not {detail['input']!r}"
     return f"{key}: {detail['msg']}{given}."

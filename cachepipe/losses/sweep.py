@@ -11,9 +11,8 @@ from torch import Tensor
 from cachepipe.losses.divergences import Divergence, bucket_, dense_, listed_logprobs_
 from cachepipe.targets import ExactTargets, Head, SparseTargets, Targets, at_least_fp32, block_rows
 
-# One buffer of logits. Larger chunks only save passes over the head, which matters more on a GPU.
-_CHUNK_BYTES = {"cpu": 2**27, "cuda": 2**30}
-_MIN_CHUNK_ROWS = 256
+_CHUNK_BYTES = 2**27  # the budget for one buffer of logits
+_MIN_CHUNK_ROWS = {"cpu": 256, "cuda": 1024}  # with fewer, adding to the head's gradient outlasts the products
 _KERNEL_ENTRIES = 256  # the kernel compares each of a row's entries with every other
 Kernel = Callable[[Tensor, Head, Tensor, Tensor, float, float], Tensor]
 
@@ -45,8 +44,8 @@ def suits_kernel(terms: Sequence[Term]) -> bool:
 
 
 def chunk_rows(columns: int, dtype: torch.dtype, device: torch.device) -> int:
-    rows = _CHUNK_BYTES.get(device.type, _CHUNK_BYTES["cpu"]) // (columns * dtype.itemsize)
-    return min(4096, max(_MIN_CHUNK_ROWS, 1 << rows.bit_length() >> 1))  # a power of two
+    rows = _CHUNK_BYTES // (columns * dtype.itemsize)
+    return min(4096, max(_MIN_CHUNK_ROWS.get(device.type, 256), 1 << rows.bit_length() >> 1))  # a power of two
 
 
 def logits_buffer(rows: int, columns: int, like: Tensor) -> Tensor:

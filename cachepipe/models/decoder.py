@@ -107,6 +107,8 @@ class Decoder:
             if self._packs(documents, separate):
                 break
             self._use("padded")
+        if self.layout == "per_document" and "varlen" in self._packed_layouts() and self._rounds():
+            log.warning("Variable-length attention failed its check here, so documents attend one at a time.")
         states = self.run(documents[:1], taps)
         for tap, width in tap_widths(self.model, taps, role="model").items():
             if states[tap].shape != (len(documents[0]), width):
@@ -209,9 +211,11 @@ class Decoder:
             return math.inf
         return float(rope.get("original_max_position_embeddings", self._config.max_position_embeddings))
 
+    def _rounds(self) -> bool:
+        return self._head.weight.dtype != torch.float32 or torch.is_autocast_enabled(self.device.type)
+
     def _tolerance(self) -> float:
-        rounded = self._head.weight.dtype != torch.float32 or torch.is_autocast_enabled(self.device.type)
-        return 0.1 if rounded else 0.02 if self.device.type == "cuda" else 1e-3  # a GPU may use TF32
+        return 0.1 if self._rounds() else 0.02 if self.device.type == "cuda" else 1e-3  # a GPU may use TF32
 
 
 def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

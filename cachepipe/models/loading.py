@@ -34,6 +34,10 @@ class ModelSource:
     settings: ModelSettings
 
     def __post_init__(self) -> None:
+        if self.folder is None and Path(self.name).is_file():
+            raise InputError(f"The {self.role} {self.name} is a file. Give the model's folder or its Hub id.")
+        if self.folder and (self.folder / "plan.json").exists() and not (self.folder / "config.json").exists():
+            raise InputError(f"{self.name} is a cache, which goes to --manifest. The {self.role} must be a model.")
         if self.folder and self.settings.revision:
             raise InputError(f"{self.role}.revision has no effect on the folder {self.name}. Leave it out.")
         if self.folder and (self.folder / "run.json").exists() and not (self.folder / "config.json").exists():

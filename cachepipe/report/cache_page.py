@@ -70,7 +70,7 @@ def sample_sections(ledger: Ledger) -> list[Markup]:
         tag("p", f"From {len(entries):,} documents in {len(units)} of the units.", class_="note"),
         tag("div", *charts, class_="grid"),
         tag("h2", "Documents"),
-        tag("p", legend, class_="note"),
+        tag("p", legend if ledger.plan.identity.teacher else legend.partition(" The")[0], class_="note"),
         *(part for each in shown for part in _document(each)),
     ]
 

@@ -39,7 +39,9 @@ def alignment_text(alignment: dict[str, Any]) -> str:
 def figure_text(figures: dict[str, Any], name: str) -> str | None:
     if figures[name] is None:
         return None
-    return f"{figures[name]:.4f}" + (" (approximate: a lower bound)" if name in figures["approximate"] else "")
+    return f"{figures[name]:{'.4f' if figures[name] < 1000 else '.4g'}}" + (
+        " (approximate: a lower bound)" if name in figures["approximate"] else ""
+    )
 
 
 def count_rows(counts: dict[str, Any]) -> dict[str, object]:

@@ -99,6 +99,10 @@ class Batcher:
 
 def _teaching(cache: int, documents: Sequence[Document], learned: Sequence[Tensor]) -> Teaching:
     pairs = list(zip(documents, learned, strict=True))
-    rows = [doc.targets[len(doc.targets) - len(tokens) :] for doc, tokens in pairs if doc.targets is not None]
+    rows = [_last(doc.targets, len(tokens)) for doc, tokens in pairs if doc.targets is not None]
     hidden = {tap: torch.cat([doc.hidden[tap][tokens - 1] for doc, tokens in pairs]) for tap in documents[0].hidden}
     return Teaching(cache, Targets.cat(rows) if rows else None, hidden)
+
+
+def _last(targets: Targets, rows: int) -> Targets:
+    return targets if rows == len(targets) else targets[len(targets) - rows :]

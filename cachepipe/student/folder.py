@@ -68,6 +68,9 @@ class RunFolder:
             raise InputError(f"{self.path / RUN} is damaged. Restore it, or choose another --out.") from None
         if not result and not (self.path / "final").exists() and not any((self.path / "checkpoints").glob("step-*")):
             return None  # nothing was trained that could be lost, so other settings may start over
+        if (unit == "rounds") != (self.length[0] == "rounds"):
+            command = "rounds" if unit == "rounds" else "train"
+            raise InputError(f"{self.path} holds a run of `cachepipe {command}`. Choose another --out.")
         # A setting that a later release added was, in effect, at its default.
         defaults = run_identity(Recipe())
         changes = differences(identity | {name: defaults[name] | identity[name] for name in defaults}, self.identity)

@@ -159,7 +159,10 @@ def _run_rank(course: Course, ranks: Ranks) -> dict[str, Any]:
         journal.summarise({"student": course.source.name, "lr": recipe.optimizer.lr, **result})
         if ranks.leads:
             folder.write(result)
-        log.info("Finished after %d steps.", done.step)
+        log.info("Finished at step %d.", done.step)
+        first, last = ((figures or {}).get(feed.score) for figures in (done.first_eval, done.last_eval))
+        if first is not None and last is not None and last > 1.05 * first + 1e-3:
+            log.warning("The held-out %s rose from %.4g to %.4g. Try a lower --lr.", feed.score, first, last)
         return result
 
 

@@ -30,6 +30,7 @@ from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource
 
 log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 256
+_SMALLEST_USEFUL_SHARD = 4097
 # A unit is what a crash loses and what a reader holds, so it is small; but each is a file, so not too small.
 _UNIT_TOKENS, _UNIT_BYTES, _UNIT_ROWS = 2**18, 2**29, 4096
 _FEWEST_UNITS, _MOST_UNITS = 16, 200_000
@@ -53,6 +54,10 @@ def prepare(recipe: Recipe) -> Job:
     cache = recipe.cache
     store = open_store(required(cache.out, "--out", "cache.out"), recipe.storage)
     existing = existing_cache(store)
+    if cache.shard_size < _SMALLEST_USEFUL_SHARD:
+        log.warning(
+            "--shard-size is %d bytes, so each document gets a shard. Give a unit, as in 512MB.", cache.shard_size
+        )
     placement = place(recipe.teacher, cache)
     model = _model_source(recipe, existing)
     tokenizer = (model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)).tokenizer()

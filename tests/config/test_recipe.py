@@ -31,6 +31,7 @@ def test_a_recipe_saved_on_windows_loads(tmp_path):
         ("cache.hidden=-1", "'-1' is not a tap"),
         ("lora.alpha=8", "no effect without rank"),
         ("train.follow=true", "needs --steps"),
+        ("data.eval_fraction=10", "write 10% as 0.1"),
         ("steps", "section.key=value"),
     ],
 )
