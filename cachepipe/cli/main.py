@@ -28,7 +28,8 @@ class _Commands(click.Group):
             failure = error
         except click.UsageError as error:
             if "unexpected extra argument" in error.message:
-                error.message += ". Each value needs its flag, such as --manifest or --data. Quote a glob."
+                advice = "Each value needs its flag, such as --manifest or --data. Quote a glob."
+                raise click.UsageError(f"{error.message}. {advice}", error.ctx) from None
             raise
         except KeyboardInterrupt:
             failure = StoppedError()
