@@ -65,7 +65,7 @@ class RoundsFeed:
                 # A checkpoint inside a round could not bring back the student that wrote its replies.
                 yield Step(batcher(own), tokens, progress, {"place": place}, epoch, ends_epoch=False, resumable=last)
 
-    def held_out(self, step: int, position: Position) -> Iterator[Item]:
+    def held_out(self, position: Position) -> Iterator[Item]:
         picked = list(islice(self._prompts.of("eval", start=0, taken=0), self._settings.eval_prompts))
         return capped(iter(self._produce("eval", picked)), self._setup.recipe.eval.max_tokens)
 

@@ -1,7 +1,7 @@
 """Where the training loop gets its steps."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from fractions import Fraction
 from itertools import takewhile
@@ -37,7 +37,7 @@ class Feed(Protocol):
     def steps(self, batcher: Batcher, position: Position, done: int) -> Iterator[Step]:
         """Those that follow `position` and `done` steps, up to the end of the run."""
 
-    def held_out(self, step: int, position: Position) -> Iterator[Item]:
+    def held_out(self, position: Position) -> Iterator[Item]:
         """The documents to evaluate on. It may note in `position` what it needs to choose the same again."""
 
     def examples(self) -> Iterator[Tokenized]:
@@ -67,7 +67,7 @@ class CacheFeed:
         scored = [separate_eval] if separate_eval else ledgers
         has_teacher = any(ledger.plan.identity.targets.kind != "none" for ledger in scored)
         self.score = "forward_kl" if has_teacher else "cross_entropy"
-        self._epochs = None if self._train.steps else self._train.epochs or 1
+        self._epochs = self._train.epochs or 1  # used only when no steps are given
         self._weights = [Fraction(1)]
         self._epoch_tokens = 0
         self.expected_steps = self._train.steps or 0
@@ -80,12 +80,12 @@ class CacheFeed:
             self._epoch_tokens = sum(sizes)
             document = self._epoch_tokens / sum(count.documents - count.eval_documents for count in counts)
             step_tokens = max(document, self._train.batch_tokens + document / 2)
-            self.expected_steps = self._train.steps or (self._epochs or 1) * math.ceil(self._epoch_tokens / step_tokens)
+            self.expected_steps = self._train.steps or self._epochs * math.ceil(self._epoch_tokens / step_tokens)
 
     def steps(self, batcher: Batcher, position: Position, done: int) -> Iterator[Step]:
         return _one_ahead(self._steps(batcher, position, done))
 
-    def held_out(self, step: int, position: Position) -> Iterator[Item]:
+    def held_out(self, position: Position) -> Iterator[Item]:
         sources = [self._separate_eval] if self._separate_eval else self._sources
         if self._train.follow and not self._separate_eval and "eval_units" not in position:
             # Scores must stay comparable, so the first units that offer documents are kept for the whole run.
@@ -130,9 +130,9 @@ class CacheFeed:
             walks[0].settle()
             return walks[0].cursor.epoch
 
-        while done < train.steps if train.steps else epoch() < (self._epochs or 1):
+        while done < train.steps if train.steps else epoch() < self._epochs:
             start, current, items = taken(), epoch(), []
-            progress = done / train.steps if train.steps else start / ((self._epochs or 1) * self._epoch_tokens)
+            progress = done / train.steps if train.steps else start / (self._epochs * self._epoch_tokens)
             while taken() - start < train.batch_tokens and epoch() == current:
                 items.append(next_walk(walks, self._weights).take())
             done += 1
@@ -153,7 +153,10 @@ def capped(items: Iterator[Item], loss_tokens: float) -> Iterator[Item]:
 
 def _one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
     """Read and decode the next step while this one trains."""
-    advance: Callable[[], Step | None] = lambda: next(steps, None)  # noqa: E731
+
+    def advance() -> Step | None:
+        return next(steps, None)
+
     ahead = in_background(advance)
     while (step := ahead.result()) is not None:
         ahead = in_background(advance)

@@ -101,7 +101,7 @@ class Loop:
         if not self.recipe.eval.max_tokens or (last and last["step"] == step):
             return
         position = dict(self.done.position)
-        figures = self.trainer.evaluate(self.feed.held_out(step, position))
+        figures = self.trainer.evaluate(self.feed.held_out(position))
         if figures is None:
             if not step:
                 log.info(
