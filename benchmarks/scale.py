@@ -29,16 +29,17 @@ def command(*words):
     return 1024 * usage.ru_maxrss, usage.ru_utime + usage.ru_stime
 
 
-def both_stages(folder, documents):
-    rng, data, cache = random.Random(0), folder / "rows.jsonl", folder / f"cache-{documents}"
+def cache(folder, documents):
+    rng, data = random.Random(0), folder / "rows.jsonl"
     with data.open("w") as file:
         file.writelines(json.dumps({"text": f"{rng.randrange(10**7):07d}"}) + "\n" for _ in range(documents))
-    return {
-        "cache": command("cache", "--teacher", folder / "model", "--data", data, "--out", cache, "--top-k", 4),
-        "train": command(
-            "train", "--manifest", cache, "--student", folder / "model", "--out", folder / f"run-{documents}"
-        ),
-    }
+    out = folder / f"cache-{documents}"
+    return command("cache", "--teacher", folder / "model", "--data", data, "--out", out, "--top-k", 4)
+
+
+def train(folder, documents):
+    manifest, out = folder / f"cache-{documents}", folder / f"run-{documents}"
+    return command("train", "--manifest", manifest, "--student", folder / "model", "--out", out)
 
 
 def opening(folder, model_cache, units):
@@ -62,9 +63,8 @@ def main():
         folder = Path(name)
         tiny.model(num_hidden_layers=1).save_pretrained(folder / "model")
         tiny.tokenizer().save_pretrained(folder / "model")
-        small, large = both_stages(folder, few), both_stages(folder, 10 * few)
-        for stage in small:
-            (bytes_1, seconds_1), (bytes_10, seconds_10) = small[stage], large[stage]
+        for stage, run in (("cache", cache), ("train", train)):
+            (bytes_1, seconds_1), (bytes_10, seconds_10) = run(folder, few), run(folder, 10 * few)
             note = f"{bytes_10 / 1e6:.0f} MB against {bytes_1 / 1e6:.0f} MB"
             harness.report(f"{stage}: peak memory, 10 x documents / 1 x", bytes_10 / bytes_1, at_most=1.1, note=note)
             note = f"{seconds_10:.0f} s against {seconds_1:.0f} s"
