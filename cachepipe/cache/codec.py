@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ GAP_STEPS = 32  # to a nat: rounding adds about 4e-5 to a KL
 ENTROPY_STEPS = 512  # to a nat: it enters the KL directly, so it is finer
 MAX_GAP = 1000  # nats below the best token
 MAX_ENTRIES = 2**27  # in one document, with its padding; this bounds what a stranger's shard can make us allocate
-_HEADER = struct.Struct("<IB")
+_BY_ROW = [0, 1, 4, 5, 7]  # the arrays of targets that have one value for each row
 
 
 def pack(arrays: Sequence[NDArray[Any]]) -> bytes:
@@ -24,47 +25,65 @@ def pack(arrays: Sequence[NDArray[Any]]) -> bytes:
     header, planes = b"", []
     for array in arrays:
         width = (int(array.max(initial=0)).bit_length() + 7) // 8
-        header += _HEADER.pack(len(array), width)
+        header += struct.pack("<IB", len(array), width)
         planes += [plane.tobytes() for plane in array.astype("<u4").view(np.uint8).reshape(-1, 4).T[:width]]
     stream = zstandard.ZstdCompressor(level=3).compressobj(size=len(header) + sum(map(len, planes)))
     blocks = [stream.compress(part) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for part in (header, *planes)]
     return b"".join(blocks) + stream.flush()
 
 
-def unpack(data: bytes, count: int, *, longest: int) -> list[NDArray[np.int64]]:
-    """The inverse of `pack`. Raises ValueError, before it allocates, for an array longer than `longest`."""
-    try:
-        if not 0 <= zstandard.frame_content_size(data) <= count * (_HEADER.size + 4 * longest):
-            raise ValueError("it declares too large a size")
-        raw = zstandard.decompress(data)
-        shapes = [_HEADER.unpack_from(raw, index * _HEADER.size) for index in range(count)]
-    except (zstandard.ZstdError, struct.error) as error:
-        raise ValueError(str(error)) from None
-    arrays, offset = [], count * _HEADER.size
-    for length, width in shapes:
-        if length > longest or width > 4:
+def unpack(
+    frames: Sequence[bytes], count: int, *, longest: Sequence[int]
+) -> tuple[list[NDArray[np.uint32]], NDArray[np.int64]]:
+    """The inverse of `pack`: `count` arrays, each running through all frames, and their lengths [count, frames].
+
+    Raises ValueError, before it allocates, if an array of a frame is longer than that frame's `longest`.
+    """
+    decompressor, header = zstandard.ZstdDecompressor(), struct.Struct("<" + "IB" * count)
+    raws, shapes = [], []
+    for frame, most in zip(frames, longest, strict=True):
+        try:
+            if not 0 <= zstandard.frame_content_size(frame) <= header.size + count * 4 * most:
+                raise ValueError("it declares too large a size")
+            raws.append(memoryview(decompressor.decompress(frame)))
+            shapes.append(header.unpack_from(raws[-1]))
+        except (zstandard.ZstdError, struct.error) as error:
+            raise ValueError(str(error)) from None
+        if max(shapes[-1][::2]) > most or max(shapes[-1][1::2]) > 4:
             raise ValueError("it declares too large an array")
-        planes = np.frombuffer(raw, np.uint8, length * width, offset).reshape(width, length)
-        array = planes[-1].astype(np.int64) if width else np.zeros(length, np.int64)
-        for plane in planes[-2::-1]:
+
+    arrays, offsets, columns = [], [header.size] * len(raws), list(zip(*shapes, strict=True))
+    for lengths, widths in zip(columns[::2], columns[1::2], strict=True):
+        array = np.zeros(sum(lengths), np.uint32)
+        for plane in reversed(range(max(widths))):
+            joined = b"".join(
+                [
+                    raw[offset + plane * length : offset + (plane + 1) * length] if plane < width else bytes(length)
+                    for raw, offset, length, width in zip(raws, offsets, lengths, widths, strict=True)
+                ]
+            )
+            if len(joined) != len(array):
+                raise ValueError("it is shorter than it declares")
             array <<= 8
-            array |= plane
-        offset += length * width
+            array |= np.frombuffer(joined, np.uint8)
+        offsets = [offset + length * width for offset, length, width in zip(offsets, lengths, widths, strict=True)]
         arrays.append(array)
-    return arrays
+    return arrays, np.array(columns[::2], np.int64)
 
 
 def encode_tokens(input_ids: NDArray[Any], loss_mask: NDArray[Any]) -> bytes:
     return pack([input_ids, np.flatnonzero(np.diff(loss_mask, prepend=False))])
 
 
-def decode_tokens(data: bytes, tokens: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    input_ids, switches = unpack(data, 2, longest=tokens)
-    if len(input_ids) != tokens or not ((switches > 0) & (switches < tokens)).all():
+def decode_tokens(frames: Sequence[bytes], lengths: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The ids and the loss masks of several documents, back to back."""
+    (input_ids, switches), (tokens, counts) = unpack(frames, 2, longest=lengths)
+    if tokens.tolist() != list(lengths) or not ((switches > 0) & (switches < tokens.repeat(counts))).all():
         raise ValueError("its tokens do not match its index")
-    flips = np.zeros(tokens, np.bool_)
-    flips[switches] = True
-    return input_ids, np.logical_xor.accumulate(flips)
+    starts, flips = tokens.cumsum() - tokens, np.zeros(len(input_ids), np.bool_)
+    flips[starts.repeat(counts) + switches] = True
+    switched = np.logical_xor.accumulate(flips)
+    return input_ids.astype(np.int64), switched ^ switched[starts].repeat(tokens)
 
 
 def encode_targets(targets: SparseTargets) -> bytes:
@@ -93,37 +112,45 @@ def encode_targets(targets: SparseTargets) -> bytes:
     )
 
 
-def decode_targets(data: bytes, rows: int, record: TargetsRecord) -> SparseTargets:
+def decode_targets(frames: Sequence[bytes], counts: Sequence[int], record: TargetsRecord) -> SparseTargets:
+    """The rows of several documents, which have `counts` each. One pass for all spares numpy's cost for each call."""
     assert record.top_k is not None
-    most = record.top_k + 1
-    if rows * most > MAX_ENTRIES:
+    most, rows = record.top_k + 1, sum(counts)
+    if max(counts) * most > MAX_ENTRIES:
         raise ValueError(f"it may have more than {MAX_ENTRIES} entries")
-    best, others, other_deltas, gaps, tail_codes, draws, draw_deltas, entropies = unpack(data, 8, longest=rows * most)
+    arrays, lengths = unpack(frames, 8, longest=[count * most for count in counts])
+    other_deltas, gaps, draw_deltas = arrays[2], arrays[3], arrays[6]
+    best, others, tail_codes, draws, entropies = (arrays[index].astype(np.int64) for index in _BY_ROW)
     if (
-        {len(array) for array in (best, others, tail_codes, draws, entropies)} != {rows}
-        or {len(other_deltas), len(gaps)} != {others.sum()}
-        or len(draw_deltas) != draws.sum()
+        (lengths[_BY_ROW] != counts).any()
+        or (lengths[2:4] != sums_of_runs(others, counts)).any()
+        or (lengths[6] != sums_of_runs(draws, counts)).any()
         or (width := int((1 + others + draws).max(initial=1))) > most
     ):
         raise ValueError("its targets do not match its index")
-    after_best = np.arange(1, rows * width + 1, width)
-    other_slots, other_ids = _undo_deltas(other_deltas, others, after_best)
-    draw_slots, draw_ids = _undo_deltas(draw_deltas, draws, after_best + others)
+    other_ids, draw_ids = _undo_deltas_(other_deltas, others), _undo_deltas_(draw_deltas, draws)
     if max(array.max(initial=0) for array in (best, other_ids, draw_ids)) >= record.vocab_size:
         raise ValueError("it names a token outside the vocabulary")
 
     # Each value is relative to the best token, and the tail counts as one outcome, so one softmax restores the row.
-    other_rows, other_logits = np.arange(rows).repeat(others), gaps / -GAP_STEPS
-    tail_logits = np.where(tail_codes % 2, -(tail_codes // 2), tail_codes // 2) / GAP_STEPS
+    other_rows, other_logits = np.arange(rows).repeat(others), gaps * (-1 / GAP_STEPS)
+    tail_logits = np.where(tail_codes & 1, -(tail_codes >> 1), tail_codes >> 1) / GAP_STEPS
     tail_logits[tail_codes == 0] = -np.inf
     log_totals = np.logaddexp(np.log1p(np.bincount(other_rows, np.exp(other_logits), rows)), tail_logits)
     log_tail_mass = tail_logits - log_totals
+    draw_log_weights = log_tail_mass - np.log(np.maximum(draws, 1))
 
-    ids, log_weights = np.zeros((rows, width), np.int32), np.full((rows, width), -np.inf, np.float32)
-    ids[:, 0], log_weights[:, 0] = best, -log_totals
-    ids.ravel()[other_slots], log_weights.ravel()[other_slots] = other_ids, other_logits - log_totals[other_rows]
-    draw_log_weights = (log_tail_mass - np.log(np.maximum(draws, 1))).astype(np.float32)
-    ids.ravel()[draw_slots], log_weights.ravel()[draw_slots] = draw_ids, draw_log_weights.repeat(draws)
+    # Masks and not indices place the entries: arrays of 8 bytes an entry would cost more to allocate than to use.
+    column = np.arange(width, dtype=np.int16)
+    is_other = column <= others.astype(np.int16)[:, None]
+    is_draw = (column <= (others + draws).astype(np.int16)[:, None]) ^ is_other
+    is_other[:, 0] = False
+    ids = np.zeros((rows, width), np.int32)
+    ids[:, 0], ids[is_other], ids[is_draw] = best, other_ids.view(np.int32), draw_ids.view(np.int32)
+    levels = np.stack([-log_totals, draw_log_weights, np.full(rows, -np.inf)], 1, dtype=np.float32)
+    spans = np.stack([1 + others, draws, width - 1 - others - draws], 1)  # the head, the draws and the padding
+    log_weights = levels.ravel().repeat(spans.ravel()).reshape(rows, width)
+    log_weights[is_other] = (other_logits - log_totals[other_rows]).astype(np.float32)
     return SparseTargets(
         torch.from_numpy(ids),
         torch.from_numpy(log_weights),
@@ -136,6 +163,14 @@ def decode_targets(data: bytes, rows: int, record: TargetsRecord) -> SparseTarge
     )
 
 
+def sums_of_runs(values: NDArray[Any], lengths: Sequence[int]) -> NDArray[np.int64]:
+    """The sum of each run of `values`. A run may be empty."""
+    totals = np.zeros(len(values) + 1, np.int64)
+    values.cumsum(out=totals[1:])
+    ends = totals[[0, *accumulate(lengths)]]
+    return ends[1:] - ends[:-1]
+
+
 def _deltas(ids: NDArray[np.int64], chosen: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
     """The chosen ids, sorted within each row, as differences that restart with each row; and the order used."""
     rows, flat = np.nonzero(chosen)[0], ids[chosen]
@@ -144,10 +179,8 @@ def _deltas(ids: NDArray[np.int64], chosen: NDArray[Any]) -> tuple[NDArray[np.in
     return np.where(np.diff(rows, prepend=-1) > 0, flat, np.diff(flat, prepend=0)), order
 
 
-def _undo_deltas(
-    deltas: NDArray[np.int64], counts: NDArray[np.int64], firsts: NDArray[Any]
-) -> tuple[NDArray[Any], ...]:
-    """Each entry's slot, counted on from its row's in `firsts`, and its id."""
-    starts, sums = counts.cumsum() - counts, np.zeros(len(deltas) + 1, np.int64)
-    deltas.cumsum(out=sums[1:])
-    return np.arange(len(deltas)) + (firsts - starts).repeat(counts), sums[1:] - sums[starts].repeat(counts)
+def _undo_deltas_(deltas: NDArray[np.uint32], counts: NDArray[np.int64]) -> NDArray[np.uint32]:
+    """Overwrite differences with ids. Taking each row's total off the next row's start lets one sum serve all."""
+    starts = (counts.cumsum() - counts)[counts > 0]
+    deltas[starts[1:]] -= np.add.reduceat(deltas, starts, dtype=np.uint32)[:-1]  # wraps around, and the sum wraps back
+    return deltas.cumsum(dtype=np.uint32, out=deltas)

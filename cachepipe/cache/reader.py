@@ -4,12 +4,13 @@ import operator
 import os
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple, SupportsIndex, overload
+from typing import Any, SupportsIndex, overload
 
 from cachepipe.cache.assets import read_head
+from cachepipe.cache.entries import Entry, entries_of
 from cachepipe.cache.ledger import Ledger, open_ledger
 from cachepipe.cache.records import Commit
 from cachepipe.cache.shard import Document, Shard
@@ -17,19 +18,6 @@ from cachepipe.config.storage import StorageSettings
 from cachepipe.targets import Head
 
 _OPEN_UNITS = 16
-
-
-class Entry(NamedTuple):
-    """A document that has been found but not decoded."""
-
-    shard: Shard
-    row: int
-    tokens: int
-    loss_tokens: int
-    held_out: bool
-
-    def load(self, taps: Collection[str] | None = None) -> Document:
-        return self.shard.document(self.row, taps)
 
 
 class UnitReader:
@@ -43,15 +31,7 @@ class UnitReader:
     def entries(self, unit: int) -> list[Entry] | None:
         """The unit's documents in source order, or None past the end of a stream."""
         commit = self.ledger.commit(unit)
-        if commit is None:
-            return None
-        return [
-            Entry(shard, row, *sizes)
-            for shard in self.shards(commit)
-            for row, sizes in enumerate(
-                zip(shard.lengths.tolist(), shard.loss_tokens.tolist(), shard.held_out.tolist(), strict=True)
-            )
-        ]
+        return None if commit is None else entries_of(self.shards(commit))
 
     @cached_property
     def _head(self) -> Head:

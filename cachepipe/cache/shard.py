@@ -1,7 +1,7 @@
 """A shard: an Arrow table with a row for each document and, beside it, their hidden states."""
 
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -159,7 +159,7 @@ class Shard:
     def __init__(
         self, store: Store, record: ShardRecord, identity: Identity, head: Callable[[], Head], *, fresh: bool = False
     ) -> None:
-        self.store, self.record, self.identity, self._head, self._fresh = store, record, identity, head, fresh
+        self.store, self.record, self.identity, self.head, self._fresh = store, record, identity, head, fresh
         self.place = store.place(record.table.name)
         self._stored = identity.states()
         with checked_path(store, record.table, fresh=fresh) as path:
@@ -182,25 +182,21 @@ class Shard:
     def source(self, index: int) -> str:
         return str(self._table["source"][index].as_py())
 
-    def text(self, index: int) -> Tokenized:
-        return self._text(self._row(index), index)
+    def row(self, index: int) -> dict[str, Any]:
+        """A document's columns, checked but still encoded."""
+        row = {name: column[index].as_py() for name, column in self._columns.items()}
+        if _row_checksum(row) != row["checksum"]:
+            raise damaged(self.place, f"has a document, number {index}, that fails its checksum")
+        return row
 
-    def document(self, index: int, taps: Collection[str] | None = None) -> Document:
-        """With all stored taps, or only those named."""
-        row = self._row(index)
-        record = self.identity.targets
-        targets: Targets | None = None
-        if record.sparse:
-            try:
-                targets = codec.decode_targets(row["targets"], row["loss_tokens"], record)
-            except ValueError as error:
-                raise damaged(self.place, f"has a bad document {index}: {error}") from None
-        elif record.kind == "exact":
-            values = self._read_states("targets", index, row)
-            targets = ExactTargets(values, self._head(), record.temperature, record.vocab_size)
-        wanted = self.identity.hidden if taps is None else taps
-        hidden = {tap: self._read_states(f"hidden.{tap}", index, row) for tap in wanted}
-        return Document.of(self._text(row, index), targets, hidden)
+    def read_states(self, name: str, index: int) -> Tensor:
+        start, stop = self._starts[_rows_column(name)][index : index + 2].tolist()
+        tensors = states.select_rows(self._tensors[name], slice(start, stop))
+        column, checksums = sorted(self._stored).index(name), self._columns["state_checksums"][index].as_py()
+        if _states_checksum(tensors).to_bytes(8, "little") != checksums[8 * column : 8 * column + 8]:
+            assert self.record.states
+            raise damaged(self.store.place(self.record.states.name), f"fails the checksum of document {index}")
+        return states.decode_states(tensors)
 
     def open_states(self) -> None:
         """Fetch and check the hidden states now, ahead of their use."""
@@ -208,10 +204,10 @@ class Shard:
 
     def _open_table(self, path: Path) -> Any:
         try:
-            reader = pa.ipc.open_file(pa.memory_map(str(path)))
+            reader = pa.ipc.open_file(mapped := pa.memory_map(str(path)).read_buffer())
             if not reader.schema.equals(_SCHEMA) or reader.num_record_batches != 1:
                 raise ValueError("it has other columns or batches")
-            _refuse_compression(path)
+            _refuse_compression(memoryview(mapped))
             table = reader.get_batch(0)
             if table.num_rows != self.record.documents or any(column.null_count for column in table.columns):
                 raise ValueError("its rows are not those that were committed")
@@ -219,21 +215,6 @@ class Shard:
         except (ValueError, OSError, struct.error, pa.ArrowException) as error:
             raise damaged(self.place, f"is not a shard: {first_line(error)}") from None
         return table
-
-    def _row(self, index: int) -> dict[str, Any]:
-        row = {name: column[index].as_py() for name, column in self._columns.items()}
-        if _row_checksum(row) != row["checksum"]:
-            raise damaged(self.place, f"has a document, number {index}, that fails its checksum")
-        return row
-
-    def _text(self, row: dict[str, Any], index: int) -> Tokenized:
-        try:
-            input_ids, loss_mask = codec.decode_tokens(row["tokens"], row["length"])
-            if loss_mask.sum() != row["loss_tokens"] or input_ids.max() >= self.identity.targets.vocab_size:
-                raise ValueError("its tokens do not match its index or the vocabulary")
-        except ValueError as error:
-            raise damaged(self.place, f"has a bad document {index}: {error}") from None
-        return Tokenized(input_ids, loss_mask, "eval" if row["held_out"] else "train", row["source"])
 
     @cached_property
     def _tensors(self) -> dict[str, dict[str, Tensor]]:
@@ -255,39 +236,28 @@ class Shard:
                 tensors.setdefault(name, {})[suffix] = tensor
         return tensors
 
-    def _read_states(self, name: str, index: int, row: dict[str, Any]) -> Tensor:
-        start, stop = self._starts[_rows_column(name)][index : index + 2].tolist()
-        tensors = states.select_rows(self._tensors[name], slice(start, stop))
-        column = sorted(self._stored).index(name)
-        if _states_checksum(tensors).to_bytes(8, "little") != row["state_checksums"][8 * column : 8 * column + 8]:
-            assert self.record.states
-            raise damaged(self.store.place(self.record.states.name), f"fails the checksum of document {index}")
-        return states.decode_states(tensors)
 
-
-def _refuse_compression(path: Path) -> None:
+def _refuse_compression(data: memoryview) -> None:
     """Arrow would allocate whatever size a compressed buffer claims, and pyarrow does not tell if there is one."""
-    with pa.memory_map(str(path)) as file:
-        data = memoryview(file.read_buffer())
 
-        def number(kind: str, at: int) -> int:
-            return int(struct.unpack_from("<" + kind, data, at)[0])
+    def number(kind: str, at: int) -> int:
+        return int(struct.unpack_from("<" + kind, data, at)[0])
 
-        def follow(at: int) -> int:
-            return at + number("I", at)
+    def follow(at: int) -> int:
+        return at + number("I", at)
 
-        def field_at(table: int, index: int) -> int | None:  # in a FlatBuffers table
-            slots = table - number("i", table)
-            offset = number("H", slots + 4 + 2 * index) if 4 + 2 * index < number("H", slots) else 0
-            return table + offset if offset else None
+    def field_at(table: int, index: int) -> int | None:  # in a FlatBuffers table
+        slots = table - number("i", table)
+        offset = number("H", slots + 4 + 2 * index) if 4 + 2 * index < number("H", slots) else 0
+        return table + offset if offset else None
 
-        footer = follow(len(data) - 10 - number("i", len(data) - 10))
-        message = number("q", follow(field_at(footer, 3) or 0) + 4)  # Footer.recordBatches[0].offset
-        header = follow(message + 8)
-        batch = follow(field_at(header, 2) or 0)  # Message.header
-        # RecordBatch.compression, or its older form in Message.custom_metadata
-        if number("i", message) != -1 or field_at(batch, 3) or field_at(header, 4):
-            raise ValueError("it uses Arrow's compression")
+    footer = follow(len(data) - 10 - number("i", len(data) - 10))
+    message = number("q", follow(field_at(footer, 3) or 0) + 4)  # Footer.recordBatches[0].offset
+    header = follow(message + 8)
+    batch = follow(field_at(header, 2) or 0)  # Message.header
+    # RecordBatch.compression, or its older form in Message.custom_metadata
+    if number("i", message) != -1 or field_at(batch, 3) or field_at(header, 4):
+        raise ValueError("it uses Arrow's compression")
 
 
 def _rows_column(name: str) -> str:

@@ -142,6 +142,8 @@ def _check_contents(ledger: Ledger, commits: Iterator[Commit], findings: Finding
 
 
 def _documents(reader: "UnitReader", commit: Commit, *, decode: bool) -> "Iterator[Document]":
+    from cachepipe.cache.entries import entries_of
+
     shards = reader.shards(commit, fresh=True)
     tokens = sum(shard.lengths.sum() for shard in shards), sum(shard.loss_tokens.sum() for shard in shards)
     if tokens != (commit.counts.tokens, commit.counts.loss_tokens):
@@ -149,4 +151,4 @@ def _documents(reader: "UnitReader", commit: Commit, *, decode: bool) -> "Iterat
     for shard in shards:
         if shard.record.states:
             shard.open_states()
-        yield from (shard.document(index) for index in range(len(shard)) if decode)
+        yield from (entry.load() for entry in entries_of([shard]) if decode)

@@ -6,8 +6,9 @@ import torch
 from markupsafe import Markup
 
 from cachepipe.cache.assets import read_tokenizer
+from cachepipe.cache.entries import Entry
 from cachepipe.cache.ledger import Ledger
-from cachepipe.cache.reader import Entry, UnitReader
+from cachepipe.cache.reader import UnitReader
 from cachepipe.errors import DamagedCacheError
 from cachepipe.logs import size_text
 from cachepipe.report.charts import histogram

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cachepipe.cache.shard import Document
+from cachepipe.cache.entries import Packed, load_packed
 from cachepipe.student.order import Item
 from cachepipe.targets import Targets
 
@@ -71,38 +72,28 @@ class Batcher:
         return own + [MicroBatch.filler()] * (max(map(len, groups)) - len(own))
 
     def _pack(self, items: list[Item]) -> MicroBatch:
-        input_ids, parts, sources, start = [], [], [], 0
-        for caches, alike in groupby(sorted(items, key=lambda item: item.caches), key=lambda item: item.caches):
+        input_ids: list[Tensor] = []
+        parts, sources, start = [], [], 0
+        for caches, group in groupby(sorted(items, key=lambda item: item.caches), key=lambda item: item.caches):
+            alike = list(group)
             versions = [
-                [
-                    entry.load(self.taps[cache] if self.taps else ())
-                    for cache, entry in zip(caches, item.entries, strict=True)
-                ]
-                for item in alike
+                load_packed([item.entries[place] for item in alike], self.taps[cache] if self.taps else ())
+                for place, cache in enumerate(caches)
             ]
-            documents = [version[0] for version in versions]
-            learned = [document.loss_mask.nonzero()[:, 0] for document in documents]
-            learned = [tokens[tokens >= self.skip_first] for tokens in learned]
-            positions = []
-            for document, tokens in zip(documents, learned, strict=True):
-                positions.append(start + tokens - 1)
-                start += len(document.input_ids)
-            labels = [document.input_ids[tokens] for document, tokens in zip(documents, learned, strict=True)]
-            teachings = [
-                _teaching(cache, own, learned) for cache, own in zip(caches, zip(*versions, strict=True), strict=True)
-            ]
-            parts.append(Part(torch.cat(positions), torch.cat(labels), teachings))
-            input_ids += [document.input_ids for document in documents]
-            sources += [document.source for document in documents]
+            packed, lengths = versions[0], [item.tokens for item in alike]
+            learned, kept = torch.from_numpy(np.flatnonzero(packed.loss_mask.numpy())), None
+            if self.skip_first:
+                kept = torch.cat([torch.arange(length) for length in lengths])[learned] >= self.skip_first
+                learned = learned[kept]
+            teachings = [_teaching(cache, own, learned, kept) for cache, own in zip(caches, versions, strict=True)]
+            parts.append(Part(learned + (start - 1), packed.input_ids[learned], teachings))
+            input_ids += packed.input_ids.split(lengths)
+            sources += packed.sources
+            start += len(packed.input_ids)
         return MicroBatch(input_ids, parts, sources)
 
 
-def _teaching(cache: int, documents: Sequence[Document], learned: Sequence[Tensor]) -> Teaching:
-    pairs = list(zip(documents, learned, strict=True))
-    rows = [_last(doc.targets, len(tokens)) for doc, tokens in pairs if doc.targets is not None]
-    hidden = {tap: torch.cat([doc.hidden[tap][tokens - 1] for doc, tokens in pairs]) for tap in documents[0].hidden}
-    return Teaching(cache, Targets.cat(rows) if rows else None, hidden)
-
-
-def _last(targets: Targets, rows: int) -> Targets:
-    return targets if rows == len(targets) else targets[len(targets) - rows :]
+def _teaching(cache: int, packed: Packed, learned: Tensor, kept: Tensor | None) -> Teaching:
+    """`learned` holds the places of the tokens to learn; `kept` marks their target rows, if not all are wanted."""
+    targets = packed.targets if packed.targets is None or kept is None else packed.targets[kept]
+    return Teaching(cache, targets, {tap: states[learned - 1] for tap, states in packed.hidden.items()})

@@ -103,7 +103,7 @@ class CacheFeed:
         source = self._sources[0]
         for unit in source.lead.plan.production_order(source.lead.units() or 1)[: 1 if self._train.follow else 4]:
             for item in sorted(source.items(unit, held_out=None) or [], key=lambda item: not item.entries[0].held_out):
-                yield item.entries[0].shard.text(item.entries[0].row)
+                yield item.entries[0].text()
 
     def _ready_units(self) -> int | None:
         """How many units, in the order of production, are committed without a gap. None if all are."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+from cachepipe.cache.entries import entries_of
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.reader import UnitReader
 from cachepipe.cache.records import Counts
@@ -66,7 +67,7 @@ class CachedUnits:
     def load(self, unit: int, unit_rows: int) -> Rendered:
         commit = self.ledger.commit(unit)
         assert commit and unit_rows == self.ledger.plan.unit_rows
-        documents = [shard.text(row) for shard in UnitReader(self.ledger).shards(commit) for row in range(len(shard))]
+        documents = [entry.text() for entry in entries_of(UnitReader(self.ledger).shards(commit))]
         counts = commit.counts
         return Rendered(documents, counts.rows, counts.dropped, counts.altered, counts.source_rows)
 

@@ -16,10 +16,10 @@ def record(kind, vocab_size, top_k):
 def test_arrays_and_tokens_survive(seed):
     rng = np.random.default_rng(seed)
     arrays = [rng.integers(2 ** int(rng.integers(33)), size=rng.integers(300)) for _ in range(5)]
-    assert all(map(np.array_equal, codec.unpack(codec.pack(arrays), 5, longest=300), arrays))
+    assert all(map(np.array_equal, codec.unpack([codec.pack(arrays)], 5, longest=[300])[0], arrays))
     ids = rng.integers(2**31, size=rng.integers(1, 200))
     mask = (rng.random(len(ids)) < rng.random()) & (np.arange(len(ids)) > 0)
-    assert all(map(np.array_equal, codec.decode_tokens(codec.encode_tokens(ids, mask), len(ids)), (ids, mask)))
+    assert all(map(np.array_equal, codec.decode_tokens([codec.encode_tokens(ids, mask)], [len(ids)]), (ids, mask)))
 
 
 @pytest.mark.parametrize("tail", ["sample", "bucket"])
@@ -30,7 +30,7 @@ def test_targets_survive_within_their_rounding(seed, tail):
     logits = torch.randn(12, vocab) * torch.logspace(-2, 1.2, 12)[:, None]
     logits[0, 1:] = -torch.inf
     targets = Targets.from_logits(logits, top_k, tail)
-    read = codec.decode_targets(codec.encode_targets(targets), 12, record(tail, vocab, top_k))
+    read = codec.decode_targets([codec.encode_targets(targets)], [12], record(tail, vocab, top_k))
     torch.testing.assert_close(read.dense(), targets.dense(), rtol=1 / 31, atol=1e-30)
     torch.testing.assert_close(read.log_tail_mass, targets.log_tail_mass, rtol=0, atol=1 / 31)
     torch.testing.assert_close(read.tail_entropy, targets.tail_entropy, rtol=0, atol=1 / 1000)
@@ -39,16 +39,40 @@ def test_targets_survive_within_their_rounding(seed, tail):
     torch.testing.assert_close(total, torch.ones(12))
 
 
+@pytest.mark.parametrize("tail", ["sample", "bucket"])
+@pytest.mark.parametrize("seed", range(10))
+def test_documents_decoded_together_equal_those_decoded_alone(seed, tail):
+    torch.manual_seed(seed)
+    rng, kind = np.random.default_rng(seed), record(tail, 70_000, 8)
+    counts = rng.integers(5, size=6).tolist()
+    # Narrow and wide ids, and sure and unsure rows, so that the documents differ in byte planes and in width.
+    logits = [torch.randn(count, rng.choice([1, 9, 300, 70_000])) * rng.choice([0.1, 3, 300]) for count in counts]
+    frames = [codec.encode_targets(Targets.from_logits(each, 8, tail)) for each in logits]
+    alone = Targets.cat([codec.decode_targets([frame], [n], kind) for frame, n in zip(frames, counts, strict=True)])
+    together = codec.decode_targets(frames, counts, kind)
+    assert all(torch.equal(value, vars(alone)[key]) for key, value in vars(together).items() if torch.is_tensor(value))
+
+    ids = [rng.integers(2 ** int(rng.integers(32)), size=rng.integers(1, 9)) for _ in range(12)]
+    masks = [(rng.random(len(each)) < 0.6) & (np.arange(len(each)) > 0) for each in ids]
+    read = codec.decode_tokens(list(map(codec.encode_tokens, ids, masks)), list(map(len, ids)))
+    assert all(map(np.array_equal, read, (np.concatenate(ids), np.concatenate(masks))))
+
+
 def test_sizes_and_ids_from_a_stranger_are_refused():
     with pytest.raises(ValueError, match="too large a size"):
-        codec.decode_tokens(zstandard.compress(bytes(10**7)), 10)
+        codec.decode_tokens([zstandard.compress(bytes(10**7))], [10])
     with pytest.raises(ValueError, match="too large an array"):
-        codec.decode_tokens(zstandard.compress(b"\xff\xff\xff\xff\x00" * 2), 10)
+        codec.decode_tokens([zstandard.compress(b"\xff\xff\xff\xff\x00" * 2)], [10])
+    with pytest.raises(ValueError, match="shorter than it declares"):
+        codec.decode_tokens([zstandard.compress(b"\x05\x00\x00\x00\x01" * 2 + bytes(9))], [10])
     data = codec.encode_targets(Targets.from_logits(torch.arange(9.0)[None], 4))
     with pytest.raises(ValueError, match="outside the vocabulary"):
-        codec.decode_targets(data, 1, record("sample", 8, 4))
+        codec.decode_targets([data], [1], record("sample", 8, 4))
     with pytest.raises(ValueError, match="do not match"):
-        codec.decode_targets(data, 2, record("sample", 9, 4))
+        codec.decode_targets([data], [2], record("sample", 9, 4))
+    two = codec.encode_targets(Targets.from_logits(torch.arange(18.0).view(2, 9), 4))
+    with pytest.raises(ValueError, match="do not match"):  # the total is right, but rows would change documents
+        codec.decode_targets([data, two], [2, 1], record("sample", 9, 4))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import cachepipe
-from cachepipe.cache import records
+from cachepipe.cache import records, shard
+from cachepipe.cache.entries import load_packed
 from cachepipe.cache.ledger import open_ledger
 from cachepipe.cache.reader import UnitReader
 from cachepipe.cache.records import FileRecord
@@ -167,6 +168,22 @@ def test_a_shard_with_arrows_own_compression_is_refused_unread(own_cache):
     reseal(own_cache / "commits/00000000.json", lambda commit: commit["shards"][0].update(table=file))
     with pytest.raises(cachepipe.DamagedCacheError, match="Arrow's compression"):
         cachepipe.open_cache(own_cache)[0]
+
+
+@pytest.mark.parametrize("column", ["tokens", "targets"])
+@pytest.mark.parametrize("bad", [0, 2, 5])
+def test_a_bad_document_is_named_when_it_is_decoded_with_others(column, bad, own_cache):
+    (path,) = own_cache.glob("shards/00000000-*.arrow")
+    table = pa.ipc.open_file(path.read_bytes()).read_all()
+    rows = table.to_pylist()
+    rows[bad][column] = next(row for row in rows if row["length"] != rows[bad]["length"])[column]
+    rows[bad]["checksum"] = shard._row_checksum(rows[bad])
+    with pa.ipc.new_file(str(path), table.schema) as writer:
+        writer.write_table(pa.Table.from_pylist(rows, table.schema))
+    file = FileRecord.of(path, f"shards/{path.name}").model_dump()
+    reseal(own_cache / "commits/00000000.json", lambda commit: commit["shards"][0].update(table=file))
+    with pytest.raises(cachepipe.DamagedCacheError, match=f"{path.name} has a bad document {bad}:"):
+        load_packed(UnitReader(open_ledger(own_cache, StorageSettings())).entries(0), ())
 
 
 def test_opening_touches_no_shard_and_no_commit(own_cache):
