@@ -45,7 +45,7 @@ bench: $(VENV)/.dev ## Speed, size and quality against baselines: [TEXT=web.json
 	$(BIN)/python -m benchmarks.speed $${TEXT:+--text "$$TEXT"} $${CHATS:+--chats "$$CHATS"} --repeats $(REPEATS)
 	$(BIN)/python -m benchmarks.startup
 	[ -z "$$CHATS" ] || $(BIN)/python -m benchmarks.rendering "$$CHATS"
-	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.methods gradient "$$TEXT"
+	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.gradient "$$TEXT"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.methods size "$$TEXT"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.quality "$$TEXT"
 

@@ -4,10 +4,6 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM
-
-import cachepipe
 from benchmarks.harness import command, report
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -24,25 +20,6 @@ def size(data, folder):
     report("relative error of eval from the cache", abs(sparse / dense["forward_kl"] - 1), at_most=0.02, note=note)
     own = command("eval", "--manifest", folder / "cache", "--student", LARGE, "--max-tokens", 4096)
     report("the teacher's KL to itself", own["forward_kl"], at_most=0.002)
-
-
-def gradient(data, folder):
-    """The error of the gradient on the student's final states, against the dense teacher's, on 2,048 tokens."""
-    flags = ["--max-rows", 8, "--max-length", 257, "--unit-rows", 8]
-    command("cache", "--teacher", LARGE, "--data", data, "--out", folder / "cache", *flags)
-    teacher, student = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (LARGE, SMALL))
-    squares, left = torch.zeros(2), 2048
-    for doc in cachepipe.open_cache(folder / "cache"):
-        if left <= 0:
-            break
-        input_ids, head = doc.input_ids[None, :-1][:, :left], student.lm_head.weight.detach()
-        with torch.no_grad():
-            states, wanted = student.model(input_ids).last_hidden_state[0], teacher(input_ids).logits[0].softmax(1)
-            dense = ((states @ head.T).softmax(1) - wanted) @ head
-        (found,) = torch.autograd.grad(cachepipe.sparse_kl(states.requires_grad_(), head, doc.targets[:left]), states)
-        squares += torch.stack([(found - dense).square().sum(), dense.square().sum()])
-        left -= len(states)
-    report("relative error of the gradient", (squares[0] / squares[1]).sqrt().item(), at_most=0.155)
 
 
 def exact(data, folder):
@@ -84,7 +61,7 @@ def rounds_base(data, folder):
 
 
 def main():
-    methods = {method.__name__: method for method in (size, gradient, exact, int4, rounds, rounds_base)}
+    methods = {method.__name__: method for method in (size, exact, int4, rounds, rounds_base)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("method", choices=methods)
     parser.add_argument("data", help="JSON Lines: `question` and `answer` for int4 and rounds, otherwise `text`")

@@ -62,7 +62,7 @@ def test_fp32_training_matches_the_cpu(saved, cached, tmp_path):
     assert_same_weights(tmp_path / "cpu", tmp_path / "cuda:0", 1e-4)
 
 
-def test_forward_and_backward_never_wait_for_the_device(saved, cached, tmp_path, monkeypatch):
+def test_a_step_never_waits_for_the_device(saved, cached, tmp_path, monkeypatch):
     forward, calls = Objective.forward, []
 
     def strict(self, batch):
@@ -70,13 +70,12 @@ def test_forward_and_backward_never_wait_for_the_device(saved, cached, tmp_path,
         torch.cuda.set_sync_debug_mode("error" if len(calls) > 1 else "default")  # the first call checks the kernel
         return forward(self, batch)
 
-    def lenient(gradients, total_norm=torch.nn.utils.get_total_norm):
-        norm = total_norm(gradients)
+    def lenient(optimizer, zero_grad=torch.optim.AdamW.zero_grad):
+        zero_grad(optimizer)
         torch.cuda.set_sync_debug_mode("default")
-        return norm
 
     monkeypatch.setattr(Objective, "forward", strict)
-    monkeypatch.setattr(torch.nn.utils, "get_total_norm", lenient)
+    monkeypatch.setattr(torch.optim.AdamW, "zero_grad", lenient)
     try:
         run("train", manifest=cached(), student=saved(), out=tmp_path / "run", steps=3, workers=1, ce_weight=0.1)
     finally:

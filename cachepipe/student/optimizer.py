@@ -43,6 +43,17 @@ def build_optimizer(module: nn.Module, settings: OptimizerSettings, new_names: C
     return optimizer
 
 
+def step_if(finite: Tensor, optimizer: torch.optim.AdamW, *, lr: float, norm: Tensor, clip: float) -> None:
+    """Clip to `clip` and update, unless `finite` is false. The fused kernel decides, so the host need not look."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_ratio"]
+    # These are the two attributes through which torch's GradScaler steers a fused optimiser.
+    divisor = (norm / clip).clamp(min=1).float() if clip else None
+    vars(optimizer).update(found_inf=(~finite).float(), grad_scale=divisor)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def training_state(module: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """The trainable weights and AdamW's state for each, by name. Frozen weights come from the student's own files."""
     state: dict[str, Tensor] = {}

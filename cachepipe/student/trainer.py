@@ -21,7 +21,7 @@ from cachepipe.student.build import build_student
 from cachepipe.student.evaluation import evaluate, out_of_memory
 from cachepipe.student.lessons import Lesson
 from cachepipe.student.objective import TRAINING_SUMS, Objective
-from cachepipe.student.optimizer import build_optimizer, training_state
+from cachepipe.student.optimizer import build_optimizer, step_if, training_state
 from cachepipe.student.order import Item
 from cachepipe.student.parallel import accumulating, distribute, whole
 from cachepipe.student.ranks import Ranks
@@ -63,7 +63,7 @@ class Trainer:
         return training_state(self.objective, self.optimizer)
 
     def update(self, batches: list[MicroBatch], *, step: int, lr: float) -> dict[str, Any]:
-        """Forward, backward, clip and step. The host waits for the device once, just before the weights change."""
+        """Forward, backward, clip and step. The host waits for the device only afterwards, for the figures."""
         (loss_tokens,) = self.ranks.sum(sum(batch.loss_tokens for batch in batches))
         if not loss_tokens:  # loss.skip_first can leave a step nothing to learn
             return {"lr": lr, "loss_tokens": 0}
@@ -83,16 +83,13 @@ class Trainer:
 
         gradients = [weight.grad for weight in self.objective.parameters() if weight.grad is not None]
         norm = whole(torch.nn.utils.get_total_norm(gradients))
-        *batch_sums, (grad_norm, *_) = torch.stack([*sums, norm.expand(len(TRAINING_SUMS))]).tolist()
+        figures = torch.stack([*sums, norm.expand(len(TRAINING_SUMS))])
+        step_if(figures[:, 0].isfinite().all(), self.optimizer, lr=lr, norm=norm, clip=self.recipe.optimizer.clip)
+
+        *batch_sums, (grad_norm, *_) = figures.tolist()
         totals = dict(zip(TRAINING_SUMS, self.ranks.sum(*map(sum, zip(*batch_sums, strict=True))), strict=True))
         if not math.isfinite(totals["loss"] + grad_norm):
             raise self._non_finite(step, batches, [math.isfinite(each[0]) for each in batch_sums])
-        if 0 < (clip := self.recipe.optimizer.clip) < grad_norm:
-            torch._foreach_mul_(gradients, clip / (grad_norm + 1e-6))
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr * group["lr_ratio"]
-        self.optimizer.step()
-        self.optimizer.zero_grad()
         means = {name: totals[key] / loss_tokens for key, name in self._reported().items()}
         return {**means, "lr": lr, "grad_norm": grad_norm, "loss_tokens": int(loss_tokens)}
 
