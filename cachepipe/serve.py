@@ -21,7 +21,8 @@ from cachepipe.cache import records
 from cachepipe.cache.ledger import Ledger, in_threads
 from cachepipe.cache.mirror import checked_path
 from cachepipe.cache.records import Counts, FileRecord
-from cachepipe.cache.store import TOKEN_VARIABLE, LocalStore
+from cachepipe.cache.store.local import LocalStore
+from cachepipe.cache.store.remote import TOKEN_VARIABLE
 from cachepipe.cache.verify import Findings
 from cachepipe.errors import CachepipeError, InputError
 

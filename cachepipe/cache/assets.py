@@ -14,7 +14,7 @@ from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.mirror import checked_path
 from cachepipe.cache.records import Assets, FileRecord, damaged, seal
 from cachepipe.cache.shard import save_tensors
-from cachepipe.cache.store import attempt_name
+from cachepipe.cache.store.base import attempt_name
 from cachepipe.targets import Head
 
 

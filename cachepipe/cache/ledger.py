@@ -16,7 +16,9 @@ from typing import TypeVar
 
 from cachepipe.cache import records
 from cachepipe.cache.records import Assets, Commit, Counts, End, Identity, Manifest, Plan, damaged, seal, unseal
-from cachepipe.cache.store import HTTP, LocalStore, Store, open_store
+from cachepipe.cache.store import open_store
+from cachepipe.cache.store.base import HTTP, Store
+from cachepipe.cache.store.local import LocalStore
 from cachepipe.config.recipe import differences
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import CachepipeError, InputError

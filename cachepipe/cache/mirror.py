@@ -8,7 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cachepipe.cache.records import FileRecord, damaged, file_checksum
-from cachepipe.cache.store import LocalStore, RemoteStore, Store
+from cachepipe.cache.store.base import Store
+from cachepipe.cache.store.local import LocalStore
+from cachepipe.cache.store.remote import RemoteStore
 from cachepipe.errors import CachepipeError, DamagedCacheError
 
 

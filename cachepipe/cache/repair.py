@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cachepipe.cache import records
 from cachepipe.cache.ledger import Ledger, in_threads, read_record
 from cachepipe.cache.records import Assets, Commit, Manifest, Plan, seal
-from cachepipe.cache.store import Store
+from cachepipe.cache.store.base import Store
 from cachepipe.cache.verify import verify
 from cachepipe.errors import DamagedCacheError, InputError
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from cachepipe.cache import codec, states
 from cachepipe.cache.mirror import checked_path
 from cachepipe.cache.records import Counts, Identity, ShardRecord, damaged
-from cachepipe.cache.store import Store
+from cachepipe.cache.store.base import Store
 from cachepipe.documents import Split, Tokenized
 from cachepipe.errors import first_line
 from cachepipe.targets import ExactTargets, Head, SparseTargets, Targets

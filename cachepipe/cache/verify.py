@@ -9,7 +9,8 @@ from cachepipe.cache import records
 from cachepipe.cache.ledger import Ledger, in_threads, ledger_of, locate, read_record
 from cachepipe.cache.mirror import check_size, checked_path
 from cachepipe.cache.records import Commit, Counts, Manifest, Plan, damaged
-from cachepipe.cache.store import Store, open_store
+from cachepipe.cache.store import open_store
+from cachepipe.cache.store.base import Store
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import DamagedCacheError
 from cachepipe.logs import progress

@@ -12,7 +12,7 @@ from cachepipe.cache import records
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.records import Commit, Counts, FileRecord, ShardRecord, seal
 from cachepipe.cache.shard import Document, ShardBuilder
-from cachepipe.cache.store import attempt_name
+from cachepipe.cache.store.base import attempt_name
 from cachepipe.errors import CachepipeError
 from cachepipe.retries import StoreError
 

@@ -160,7 +160,7 @@ def serve(recipe: "Recipe", manifest: str, host: str, port: int) -> Outcome:
         import_extra(module, extra="serve")
     from cachepipe import serve as service
     from cachepipe.cache.ledger import open_ledger
-    from cachepipe.cache.store import bearer_token
+    from cachepipe.cache.store.remote import bearer_token
 
     ledger, token = open_ledger(manifest, recipe.storage), bearer_token()
     server, url = service.listen(host, port, token)

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from cachepipe.cache.records import Record, file_checksum, seal, unseal
-from cachepipe.cache.store import sync
+from cachepipe.cache.store.local import sync
 from cachepipe.errors import CachepipeError, DamagedCacheError, first_line
 from cachepipe.student.ranks import Ranks
 

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from cachepipe.cache.store import sync
+from cachepipe.cache.store.local import sync
 from cachepipe.config.recipe import Recipe
 from cachepipe.errors import CachepipeError
 from cachepipe.models.loading import Model, ModelSource

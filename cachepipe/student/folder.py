@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cachepipe.cache.store import sync
+from cachepipe.cache.store.local import sync
 from cachepipe.config.recipe import Recipe, differences
 from cachepipe.errors import InputError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cachepipe.cache.records import permutation
 from cachepipe.cache.shard import ROW_OVERHEAD, ShardBuilder, shard_overhead, state_bytes
-from cachepipe.cache.store import LocalStore
+from cachepipe.cache.store.local import LocalStore
 from cachepipe.documents import Tokenized
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import size_text

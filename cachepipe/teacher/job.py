@@ -15,7 +15,8 @@ from cachepipe.cache.codec import MAX_ENTRIES
 from cachepipe.cache.ledger import Ledger, existing_cache, new_plan, nothing_kept, open_ledger, require_same
 from cachepipe.cache.records import Identity, Origin, Plan, TargetsRecord, TeacherRecord
 from cachepipe.cache.shard import state_bytes
-from cachepipe.cache.store import Store, open_store
+from cachepipe.cache.store import open_store
+from cachepipe.cache.store.base import Store
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.data.corpus import open_corpus

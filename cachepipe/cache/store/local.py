@@ -1,0 +1,130 @@
+"""A cache in a folder, which may be shared between machines."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from cachepipe.cache.records import MAX_RECORD_BYTES, damaged
+from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, Store, attempt_name
+from cachepipe.config.storage import StorageSettings
+from cachepipe.errors import InputError
+from cachepipe.retries import StoreError, with_retries
+
+Result = TypeVar("Result")
+
+
+class LocalStore(Store):
+    def __init__(self, root: Path, settings: StorageSettings) -> None:
+        self.root = Path(os.path.realpath(root))
+        self.location = str(self.root)
+        self.settings = settings
+
+    def path(self, name: str) -> Path:
+        path = Path(os.path.realpath(self.root / name))
+        if not path.is_relative_to(self.root):
+            raise InputError(
+                f"{self.place(name)} leads out of the cache through a link, which is never followed. Put the file "
+                "itself there, or mount its folder there."
+            )
+        if os.path.lexists(path) and not path.is_file():
+            raise damaged(self.place(name), "is not a plain file")
+        return path
+
+    def read(self, name: str) -> bytes | None:
+        if (size := self.size(name)) is None:
+            return None
+        if size > MAX_RECORD_BYTES:
+            raise damaged(self.place(name), f"is larger than the limit of {MAX_RECORD_BYTES} bytes")
+        with suppress(FileNotFoundError):
+            return self._attempt("read", name, self.path(name).read_bytes)
+        return None
+
+    def size(self, name: str) -> int | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.path(name).stat().st_size
+        return None
+
+    def listing(self, folder: str) -> dict[str, float]:
+        found = {}
+        for parent, _, names in os.walk(self.root / folder):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    path = Path(parent, name)
+                    found[path.relative_to(self.root).as_posix()] = path.lstat().st_mtime
+        return found
+
+    def create(self, name: str, data: bytes) -> bool:
+        def link(draft: Path, path: Path) -> bool:
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                return path.samefile(draft)  # NFS may repeat a request that succeeded
+            except OSError as error:
+                if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                    raise InputError(
+                        f"{self.location} has no hard links, which commits need. Use another file system, or the "
+                        "bucket's own URL in place of a mount."
+                    ) from None
+                raise
+            return True
+
+        return self._publish(name, data, link)
+
+    def replace(self, name: str, data: bytes) -> None:
+        self._publish(name, data, Path.replace)
+
+    def take(self, path: Path, name: str) -> None:
+        size = path.stat().st_size
+        self._attempt("write", name, lambda: self._settle(path, name, Path.replace))
+        self._confirm(name, size)
+
+    def delete(self, name: str) -> None:
+        path = self.root / name
+        if path.parent.resolve().is_relative_to(self.root):
+            self._attempt("delete", name, lambda: path.unlink(missing_ok=True))
+
+    def scratch(self) -> Path:
+        return self.root / "_tmp"
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
+
+    def _publish(self, name: str, data: bytes, put: Callable[[Path, Path], Result]) -> Result:
+        def write() -> Result:
+            draft = self.scratch() / f"record-{attempt_name()}"
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(data)
+                if draft.stat().st_size != len(data):
+                    raise StoreError(f"The store did not keep all of {self.place(name)}. Run again.")
+                return self._settle(draft, name, put)
+            finally:
+                draft.unlink(missing_ok=True)
+
+        return self._attempt("write", name, write)
+
+    def _settle(self, draft: Path, name: str, put: Callable[[Path, Path], Result]) -> Result:
+        path = self.path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sync(draft)
+        result = put(draft, path)
+        sync(path.parent)
+        return result
+
+    def _attempt(self, verb: str, name: str, operation: Callable[[], Result]) -> Result:
+        # A failed write is never retried here: after a failed fsync, a second one succeeds without the data.
+        seconds = min(self.settings.retry_seconds, FIRST_CONTACT_SECONDS) if verb == "read" else 0
+        return with_retries(operation, what=f"{verb} {self.place(name)}", seconds=seconds)
+
+
+def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,157 @@
+"""A cache at an fsspec URL."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from cachepipe.cache.records import MAX_RECORD_BYTES, damaged
+from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, HTTP, Store
+from cachepipe.config.storage import StorageSettings
+from cachepipe.errors import InputError, first_line, missing_extra
+from cachepipe.retries import with_retries
+
+Result = TypeVar("Result")
+TOKEN_VARIABLE = "CACHEPIPE_TOKEN"
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+
+def bearer_token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InputError(f"{TOKEN_VARIABLE} must be one line of printable ASCII.")
+    return token or None
+
+
+class RemoteStore(Store):
+    def __init__(self, url: str, settings: StorageSettings, *, named_by_user: bool) -> None:
+        self._url = url.rstrip("/")
+        parts = urlsplit(self._url)
+        self.protocol = parts.scheme
+        # In these the @ marks a revision or an account, not a password.
+        keep_at = self.protocol in ("hf", "abfs", "abfss") and ":" not in parts.netloc
+        self.location = f"{parts.scheme}://{parts.netloc if keep_at else parts.netloc.rpartition('@')[2]}{parts.path}"
+        self.settings = settings
+        self._named_by_user = named_by_user
+        self._answered = False
+        self._connection: tuple[int, Any, str] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_connection": None}
+
+    def read(self, name: str) -> bytes | None:
+        with tempfile.TemporaryDirectory() as folder, suppress(FileNotFoundError):
+            self.download(name, path := Path(folder, "record"), limit=MAX_RECORD_BYTES)
+            return path.read_bytes()
+        return None
+
+    def download(self, name: str, path: Path, *, limit: int) -> None:
+        from fsspec.callbacks import Callback
+
+        def refuse_excess(size: int | None, value: int) -> None:
+            if max(size or 0, value) > limit:
+                raise damaged(self.place(name), f"is larger than the {limit} bytes that it may have")
+
+        def get(fs: Any, remote: str) -> None:
+            fs.get_file(remote, str(path), callback=Callback(hooks={"limit": refuse_excess}))
+
+        self._attempt("read", name, get)
+
+    def size(self, name: str) -> int | None:
+        with suppress(FileNotFoundError):
+            return int(self._attempt("read", name, lambda fs, remote: fs.size(remote)) or 0)
+        return None
+
+    def listing(self, folder: str) -> dict[str, float]:
+        def find(fs: Any, remote: str) -> dict[str, float]:
+            found = {}
+            for path, info in fs.find(remote, detail=True).items():
+                written = info.get("LastModified") or fs.modified(path)
+                found[folder + path.removeprefix(remote)] = written.timestamp()
+            return found
+
+        with suppress(FileNotFoundError):
+            return self._attempt("list", folder, find)
+        return {}
+
+    def create(self, name: str, data: bytes) -> bool:
+        # A lost race arrives as many kinds of error, and so does a lost reply to our own success: read it back.
+        def put(fs: Any, remote: str) -> None:
+            try:
+                fs.pipe_file(remote, data, mode="create")
+            except Exception:
+                if not fs.exists(remote):
+                    raise
+
+        self._write(name, put)
+        kept = self.read(name)
+        if kept is None or (kept != data and data.startswith(kept)):
+            self._confirm(name, len(data))
+        return kept == data
+
+    def replace(self, name: str, data: bytes) -> None:
+        self._write(name, lambda fs, remote: fs.pipe_file(remote, data))
+        self._confirm(name, len(data))
+
+    def take(self, path: Path, name: str) -> None:
+        self._write(name, lambda fs, remote: fs.put_file(str(path), remote))
+        self._confirm(name, path.stat().st_size)
+        path.unlink()
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._attempt("delete", name, lambda fs, remote: fs.rm_file(remote))
+
+    def scratch(self) -> Path:
+        return Path(self.settings.local_dir).expanduser() / "_tmp"
+
+    def _write(self, name: str, operation: Callable[[Any, str], object]) -> None:
+        self.require_writable_protocol()
+        try:
+            self._attempt("write", name, operation)
+        except FileNotFoundError as error:
+            raise InputError(f"Cannot write to {self.location}: {first_line(error)}. Create the bucket.") from None
+
+    def _attempt(self, verb: str, name: str, operation: Callable[[Any, str], Result]) -> Result:
+        fs, root = self._connect()
+        seconds = self.settings.retry_seconds
+        result = with_retries(
+            lambda: operation(fs, f"{root}/{name}"),
+            what=f"{verb} {self.place(name)}",
+            seconds=seconds if self._answered else min(seconds, FIRST_CONTACT_SECONDS),
+        )
+        self._answered = True
+        return result
+
+    def _connect(self) -> tuple[Any, str]:
+        import fsspec
+
+        if self._connection is None or self._connection[0] != os.getpid():  # a file system does not survive a fork
+            options: dict[str, Any] = deepcopy(self.settings.options)
+            if self.protocol in HTTP:
+                options = self._http_options(options)
+            try:
+                fs, root = fsspec.core.url_to_fs(
+                    self._url, **{"use_listings_cache": False, "skip_instance_cache": True, **options}
+                )
+            except (ImportError, ValueError, TypeError) as error:
+                if isinstance(error, ImportError) and self.protocol in _EXTRAS:
+                    raise missing_extra(f"support for {self.protocol}://", extra=_EXTRAS[self.protocol]) from None
+                raise InputError(f"Cannot open {self.location}: {first_line(error)}") from None
+            self._connection = os.getpid(), fs, root.rstrip("/")
+        return self._connection[1:]
+
+    def _http_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        from aiohttp import ClientTimeout
+
+        if not self._named_by_user:
+            options = {}
+        elif token := bearer_token():
+            options["headers"] = {"Authorization": f"Bearer {token}", **options.get("headers", {})}
+        # aiohttp's default limits a whole download to five minutes; only silence should count.
+        timeout = ClientTimeout(total=None, sock_connect=30, sock_read=60)
+        return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
