@@ -30,7 +30,8 @@ def arguments(command, *positional, set=None, **flags):
         flag = "--" + name.replace("_", "-")
         for item in value if isinstance(value, list) else [value]:
             words += [flag] if item is True else [] if item in (None,) or item is False else [flag, str(item)]
-    return words + assignments(set or {})
+    brief = {"log.example_tokens": 2} if command in ("train", "rounds") else {}  # 32 take a third of a tiny run
+    return words + assignments(brief | (set or {}))
 
 
 def assignments(settings, prefix=""):

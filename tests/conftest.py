@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -10,6 +11,10 @@ import pytest
 
 from tests import tiny
 from tests.commands import run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,7 @@ def test_the_readmes_commands_and_the_api_pages_code_run(saved, workplace):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("pipelines/*.toml")), ids=lambda path: path.stem)
 def test_each_recipe_runs(path, saved, workplace):
     recipe = load_recipe(path)

@@ -20,7 +20,8 @@ def pages(saved, tmp_path_factory):
     data = tiny.write_rows(folder / "<b>rows.jsonl", rows)
     run("cache", teacher=saved(), data=data, out=folder / "<i>cache", eval_fraction=0.4)
     run("inspect", folder / "<i>cache", html=folder / "cache.html")
-    trained = run("train", manifest=folder / "<i>cache", student=saved(seed=1), out=folder / "run", steps=3, lr=0.02)
+    flags = {"steps": 3, "lr": 0.02, "set": {"log.example_tokens": 32}}
+    trained = run("train", manifest=folder / "<i>cache", student=saved(seed=1), out=folder / "run", **flags)
     return folder, trained
 
 

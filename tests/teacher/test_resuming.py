@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from cachepipe.cache.shard import ShardBuilder
-from cachepipe.cache.store import LocalStore
+from cachepipe.cache.store.local import LocalStore
 from cachepipe.config.recipe import load_recipe
 from cachepipe.models.decoder import Decoder
 from cachepipe.teacher import placement
