@@ -17,6 +17,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports what is left at exit as leaks
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """saved("gpt2", seed=1) is the folder of a tiny model with its tokenizer. Tests must not change it."""

@@ -15,6 +15,7 @@ from cachepipe.student.parallel import reshard
 from cachepipe.student.ranks import Ranks
 
 _TOKENS_A_RANK = 16384  # divided among the ranks at a time
+_OPEN_SHARDS = 8
 
 
 def evaluate(
@@ -66,11 +67,14 @@ def out_of_memory(batch: MicroBatch) -> CachepipeError:
 
 
 def _chunks(items: Iterable[Item], tokens: int) -> Iterator[list[Item]]:
-    chunk, size = [], 0
+    """One list, refilled. An item keeps its whole shard open, and held-out ones lie thinly over many."""
+    chunk, shards, size = [], set(), 0
     for item in items:
         chunk.append(item)
-        if (size := size + item.tokens) >= tokens:
+        shards.add(id(item.entries[0].shard))
+        if (size := size + item.tokens) >= tokens or len(shards) == _OPEN_SHARDS:
             yield chunk
-            chunk, size = [], 0
+            chunk.clear()
+            shards, size = set(), 0
     if chunk:
         yield chunk

@@ -1,10 +1,12 @@
 import shutil
+import weakref
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 import cachepipe
+from cachepipe.cache.shard import Shard
 from tests import tiny
 from tests.commands import metrics, run
 from tests.student.reference import PLAIN, assert_same_weights, train_reference
@@ -144,3 +146,20 @@ def test_a_failed_start_leaves_nothing_to_the_next(saved, cached, tmp_path):
     assert ran["best"] is None and tiny.load(out / "final").config.num_hidden_layers == 1
     assert str(out / "final") in run("eval", code=2, manifest=cached(), student=out).err
     assert "one cache at a time" in run("eval", code=2, manifest=[cached(), cached()], student=saved()).err
+
+
+def test_evaluation_keeps_few_shards_open_however_many_it_reads(saved, cached, monkeypatch):
+    shards, counts, open_shard = weakref.WeakSet(), [], Shard.__init__
+
+    def counted(shard, *args, **kwargs):
+        shards.add(shard)
+        counts.append(len(shards))
+        open_shard(shard, *args, **kwargs)
+
+    cache = cached(unit_rows=1)
+    monkeypatch.setattr(Shard, "__init__", counted)
+    figures = run("eval", manifest=cache, student=saved(seed=1), split="all")
+    assert len(counts) == 24 and max(counts) <= 9
+    assert figures["forward_kl"] == pytest.approx(
+        run("eval", manifest=cached(), student=saved(seed=1), split="all")["forward_kl"], rel=1e-3
+    )
