@@ -26,7 +26,8 @@ def pack(arrays: Sequence[NDArray[Any]]) -> bytes:
     for array in arrays:
         width = (int(array.max(initial=0)).bit_length() + 7) // 8
         header += struct.pack("<IB", len(array), width)
-        planes += [plane.tobytes() for plane in array.astype("<u4").view(np.uint8).reshape(-1, 4).T[:width]]
+        interleaved = array.astype("<u4").view(np.uint8)
+        planes += [interleaved[plane::4].tobytes() for plane in range(width)]
     stream = zstandard.ZstdCompressor(level=3).compressobj(size=len(header) + sum(map(len, planes)))
     blocks = [stream.compress(part) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for part in (header, *planes)]
     return b"".join(blocks) + stream.flush()
@@ -72,7 +73,7 @@ def unpack(
 
 
 def encode_tokens(input_ids: NDArray[Any], loss_mask: NDArray[Any]) -> bytes:
-    return pack([input_ids, np.flatnonzero(np.diff(loss_mask, prepend=False))])
+    return pack([input_ids, 1 + (loss_mask[1:] != loss_mask[:-1]).nonzero()[0]])
 
 
 def decode_tokens(frames: Sequence[bytes], lengths: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
@@ -87,29 +88,18 @@ def decode_tokens(frames: Sequence[bytes], lengths: Sequence[int]) -> tuple[NDAr
 
 
 def encode_targets(targets: SparseTargets) -> bytes:
-    ids, log_weights = targets.ids.numpy().astype(np.int64), targets.log_weights.numpy()
-    in_head = targets.in_head().numpy()
-    others = in_head & (np.arange(ids.shape[1]) > 0)
-    drawn = ~in_head & (log_weights > -np.inf)
-    best = log_weights[:, 0]
-    gaps = np.rint(np.clip(best[:, None] - log_weights, 0, MAX_GAP) * GAP_STEPS)
-    other_deltas, order = _deltas(ids, others)
+    ids, log_weights, head_sizes = targets.ids.numpy(), targets.log_weights.numpy(), targets.head_sizes.numpy()
+    is_other = np.arange(ids.shape[1], dtype=np.int32) < head_sizes[:, None]
+    is_draw = ~is_other & (log_weights > -np.inf)
+    is_other[:, 0] = False
+    best, others, draws = log_weights[:, 0], head_sizes - 1, is_draw.sum(1)
+    other_deltas, order = _deltas(ids[is_other], others)
+    gaps = np.rint((best.repeat(others) - log_weights[is_other][order]).clip(0, MAX_GAP) * GAP_STEPS)
     log_tail_mass = targets.log_tail_mass.numpy()
-    tail_gaps = np.rint(np.clip(best - log_tail_mass, -MAX_GAP, MAX_GAP) * GAP_STEPS).astype(np.int64)
-    tail_codes = np.where(log_tail_mass > -np.inf, np.where(tail_gaps < 0, -2 * tail_gaps, 2 * tail_gaps + 1), 0)
-    entropies = np.rint(np.clip(targets.tail_entropy.numpy(), 0, MAX_GAP) * ENTROPY_STEPS)
-    return pack(
-        [
-            ids[:, 0],
-            others.sum(1),
-            other_deltas,
-            gaps[others][order],
-            tail_codes,
-            drawn.sum(1),
-            _deltas(ids, drawn)[0],
-            entropies,
-        ]
-    )
+    tail_gaps = np.rint((best - log_tail_mass).clip(-MAX_GAP, MAX_GAP) * GAP_STEPS)
+    tail_codes = (2 * np.abs(tail_gaps) + (tail_gaps >= 0)) * (log_tail_mass > -np.inf)
+    entropies = np.rint(targets.tail_entropy.numpy().clip(0, MAX_GAP) * ENTROPY_STEPS)
+    return pack([ids[:, 0], others, other_deltas, gaps, tail_codes, draws, _deltas(ids[is_draw], draws)[0], entropies])
 
 
 def decode_targets(frames: Sequence[bytes], counts: Sequence[int], record: TargetsRecord) -> SparseTargets:
@@ -171,12 +161,13 @@ def sums_of_runs(values: NDArray[Any], lengths: Sequence[int]) -> NDArray[np.int
     return ends[1:] - ends[:-1]
 
 
-def _deltas(ids: NDArray[np.int64], chosen: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
-    """The chosen ids, sorted within each row, as differences that restart with each row; and the order used."""
-    rows, flat = np.nonzero(chosen)[0], ids[chosen]
-    order = np.argsort(rows << 32 | flat, kind="stable")
-    flat = flat[order]
-    return np.where(np.diff(rows, prepend=-1) > 0, flat, np.diff(flat, prepend=0)), order
+def _deltas(ids: NDArray[Any], counts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """Runs of `counts` ids, each sorted, as differences that restart with each run; and the order used."""
+    rows = np.arange(len(counts)).repeat(counts)
+    order = (rows << 32 | ids).argsort(kind="stable")
+    deltas = ids[order]
+    deltas[1:] -= deltas[:-1] * (rows[1:] == rows[:-1])
+    return deltas, order
 
 
 def _undo_deltas_(deltas: NDArray[np.uint32], counts: NDArray[np.int64]) -> NDArray[np.uint32]:
