@@ -92,7 +92,7 @@ def encode_targets(targets: SparseTargets) -> bytes:
     is_other = np.arange(ids.shape[1], dtype=np.int32) < head_sizes[:, None]
     is_draw = ~is_other & (log_weights > -np.inf)
     is_other[:, 0] = False
-    best, others, draws = log_weights[:, 0], head_sizes - 1, is_draw.sum(1)
+    best, others, draws = log_weights[:, 0], np.maximum(head_sizes - 1, 0), is_draw.sum(1)
     other_deltas, order = _deltas(ids[is_other], others)
     gaps = np.rint((best.repeat(others) - log_weights[is_other][order]).clip(0, MAX_GAP) * GAP_STEPS)
     log_tail_mass = targets.log_tail_mass.numpy()

@@ -58,6 +58,14 @@ def test_documents_decoded_together_equal_those_decoded_alone(seed, tail):
     assert all(map(np.array_equal, read, (np.concatenate(ids), np.concatenate(masks))))
 
 
+def test_an_imported_row_whose_listed_tokens_all_lie_beyond_the_vocabulary_is_all_tail():
+    targets = Targets.from_logits(torch.randn(2, 9), 4, "bucket")
+    targets.head_sizes[0], targets.log_weights[0], targets.log_tail_mass[0] = 0, -torch.inf, 0
+    read = codec.decode_targets([codec.encode_targets(targets)], [2], record("bucket", 9, 4))
+    assert read.log_tail_mass[0] == 0
+    torch.testing.assert_close(read.dense(), targets.dense(), rtol=1 / 31, atol=1e-30)
+
+
 def test_sizes_and_ids_from_a_stranger_are_refused():
     with pytest.raises(ValueError, match="too large a size"):
         codec.decode_tokens([zstandard.compress(bytes(10**7))], [10])
