@@ -88,19 +88,22 @@ class Renderer:
                     altered.update(sorted(outcome.altered))
         return Rendered(documents, len(rows), dict(dropped), dict(altered), dict(Counter(row.source for row in rows)))
 
-    def prompt(self, row: Row) -> Tokenized | None:
-        """What a model is given to write the row's last reply itself, never cut; None if the row has no prompt."""
-        if self._filtered(row.content):
-            return None
+    def prompt(self, row: Row) -> Tokenized | str:
+        """What a model is given to write the row's last reply itself, never cut; or the reason to drop the row."""
+        if reason := self._filtered(row.content):
+            return reason
         if isinstance(row.content, Chat):
-            input_ids = self._chat_prompt(row, row.content)
+            try:
+                input_ids = self._chat_prompt(row, row.content)
+            except UnusableChatError as error:
+                return self._dropped(row, error).dropped[0]
         elif isinstance(row.content, Tokens):
             self._check_ids(row, row.content)
             input_ids = row.content.prompt_ids()
         else:
-            return None
+            input_ids = None
         if input_ids is None or len(input_ids) == 0:
-            return None
+            return "no_prompt"
         split = prompt_split_of(row.content, self._settings.eval_fraction)
         return Tokenized(input_ids, np.zeros(len(input_ids), dtype=np.bool_), split, row.place)
 
@@ -210,14 +213,10 @@ class Renderer:
         if all(message.blank for message in messages):
             return None
         template = self._template(self._template_name(row, chat))
-        try:
-            text = template.render(messages, chat.tools, generation_prompt=True)
-            # Templates leave out what departs from plain turn-taking, so only such prompts are rendered twice.
-            if any(message.role != ("user", "assistant")[index % 2] for index, message in enumerate(messages)):
-                require_written(template, Chat(tuple(messages), chat.tools), generation_prompt=True)
-        except UnusableChatError as error:
-            self._explain(row, error)
-            return None
+        text = template.render(messages, chat.tools, generation_prompt=True)
+        # Templates leave out what departs from plain turn-taking, so only such prompts are rendered twice.
+        if any(message.role != ("user", "assistant")[index % 2] for index, message in enumerate(messages)):
+            require_written(template, Chat(tuple(messages), chat.tools), generation_prompt=True)
         return np.array(self._encode([text], add_special_tokens=False)["input_ids"][0], dtype=np.int64)
 
     def _token_rows(self, rows: Mapping[int, Row]) -> dict[int, _Outcome]:
@@ -260,14 +259,11 @@ class Renderer:
         return "default"
 
     def _dropped(self, row: Row, error: UnusableChatError) -> _Outcome:
-        self._explain(row, error)
-        return _Outcome(dropped=[error.reason])
-
-    def _explain(self, row: Row, error: UnusableChatError) -> None:
         """A count alone does not say what to correct, so the first row of each reason is named."""
         if error.reason not in self._explained:
             self._explained.add(error.reason)
             logger.warning("Dropping %s and rows like it (%s): %s.", row.place, error.reason, str(error).rstrip("."))
+        return _Outcome(dropped=[error.reason])
 
     def _template(self, name: str) -> ChatTemplate:
         if name not in self._templates:

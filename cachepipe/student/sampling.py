@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cachepipe.config.recipe import Recipe, differences, required
-from cachepipe.data.content import Skipped, Text
+from cachepipe.data.content import Text
 from cachepipe.data.corpus import open_corpus
 from cachepipe.data.render import Renderer
 from cachepipe.data.rows import Row
@@ -34,16 +34,12 @@ _BATCHES_A_SAVE = 4
 
 def prompt_of(renderer: Renderer, row: Row, max_length: int) -> Tokenized | str:
     """The row's prompt, or the reason why it is dropped. Plain text is a prompt to continue."""
-    if isinstance(row.content, Skipped):
-        return row.content.reason
     if isinstance(row.content, Text):
-        windows = renderer.render([row]).documents
-        prompt = windows[0] if windows else None
+        rendered = renderer.render([row])
+        prompt = rendered.documents[0] if rendered.documents else next(iter(rendered.dropped), "no_prompt")
     else:
         prompt = renderer.prompt(row)
-    if prompt is None:
-        return "no_prompt"
-    return prompt if len(prompt.input_ids) < max_length else "prompt_too_long"
+    return prompt if isinstance(prompt, str) or len(prompt.input_ids) < max_length else "prompt_too_long"
 
 
 def answered(prompt: Tokenized, reply: Ids) -> Tokenized:

@@ -148,7 +148,7 @@ def test_a_skipped_system_turn_drops_the_chat(learn, read_rows, with_template, c
     rendered = renderer.render(rows)
     assert rendered.dropped["template_drops_message"] == 1 + (learn == "everything")
     assert len(rendered.documents) == 1
-    assert [renderer.prompt(row) is None for row in rows] == [True, True, False]
+    assert [renderer.prompt(row) == "template_drops_message" for row in rows] == [True, True, False]
 
 
 def test_a_switch_in_a_system_turn_is_no_lost_message(render_rows, with_template, chat_tokenizer):

@@ -171,7 +171,8 @@ def test_rows_with_only_a_prompt_and_rows_with_none(read_rows, chat_tokenizer):
     expected = chat_tokenizer.apply_chat_template(chat("a")["messages"], add_generation_prompt=True)["input_ids"]
     assert [renderer.prompt(row).input_ids.tolist() for row in rows] == [expected] * 3
     assert renderer.render(rows).dropped == {"no_assistant_turn": 3}
-    assert [renderer.prompt(row) for row in read_rows([{"text": "a"}, {"prompt": " "}, chat()])] == [None] * 3
+    reasons = [renderer.prompt(row) for row in read_rows([{"text": "a"}, {"prompt": " "}, chat()])]
+    assert reasons == ["no_prompt", "no_prompt", "blank_content"]
     (tokens,) = read_rows([{"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 1, 0, 1, 1]}])
     assert renderer.prompt(tokens).input_ids.tolist() == [1, 2, 3]
 
