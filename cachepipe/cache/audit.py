@@ -19,12 +19,14 @@ class AlignmentAudit:
 
     def __init__(self) -> None:
         self.rows = 0
+        self.wants_more = True
         self._sums = torch.zeros(len(OFFSETS), dtype=torch.float64)
 
     def add(self, document: Document) -> None:
         targets = document.targets
         sparse = isinstance(targets, SparseTargets)
-        if targets is None or self.rows >= (_SPARSE_ROWS if sparse else _EXACT_ROWS):
+        self.wants_more = targets is not None and self.rows < (_SPARSE_ROWS if sparse else _EXACT_ROWS)
+        if targets is None or not self.wants_more:
             return
         positions = document.loss_mask[:-1].nonzero()[: None if sparse else 128]
         tokens = document.input_ids[positions + torch.tensor(OFFSETS)]

@@ -17,7 +17,6 @@ GAP_STEPS = 32  # to a nat: rounding adds about 4e-5 to a KL
 ENTROPY_STEPS = 512  # to a nat: it enters the KL directly, so it is finer
 MAX_GAP = 1000  # nats below the best token
 MAX_ENTRIES = 2**27  # in one document, with its padding; this bounds what a stranger's shard can make us allocate
-_BY_ROW = [0, 1, 4, 5, 7]  # the arrays of targets that have one value for each row
 
 
 def pack(arrays: Sequence[NDArray[Any]]) -> bytes:
@@ -35,8 +34,8 @@ def pack(arrays: Sequence[NDArray[Any]]) -> bytes:
 
 def unpack(
     frames: Sequence[bytes], count: int, *, longest: Sequence[int]
-) -> tuple[list[NDArray[np.uint32]], NDArray[np.int64]]:
-    """The inverse of `pack`: `count` arrays, each running through all frames, and their lengths [count, frames].
+) -> tuple[list[NDArray[Any]], NDArray[np.int64]]:
+    """The inverse of `pack`: `count` uint32 arrays, each running through all frames, and their lengths [count, frames].
 
     Raises ValueError, before it allocates, if an array of a frame is longer than that frame's `longest`.
     """
@@ -89,7 +88,7 @@ def decode_tokens(frames: Sequence[bytes], lengths: Sequence[int]) -> tuple[NDAr
 
 def encode_targets(targets: SparseTargets) -> bytes:
     ids, log_weights, head_sizes = targets.ids.numpy(), targets.log_weights.numpy(), targets.head_sizes.numpy()
-    is_other = np.arange(ids.shape[1], dtype=np.int32) < head_sizes[:, None]
+    is_other = targets.in_head().numpy()
     is_draw = ~is_other & (log_weights > -np.inf)
     is_other[:, 0] = False
     best, others, draws = log_weights[:, 0], np.maximum(head_sizes - 1, 0), is_draw.sum(1)
@@ -109,14 +108,13 @@ def decode_targets(frames: Sequence[bytes], counts: Sequence[int], record: Targe
     if max(counts) * most > MAX_ENTRIES:
         raise ValueError(f"it may have more than {MAX_ENTRIES} entries")
     arrays, lengths = unpack(frames, 8, longest=[count * most for count in counts])
-    other_deltas, gaps, draw_deltas = arrays[2], arrays[3], arrays[6]
-    best, others, tail_codes, draws, entropies = (arrays[index].astype(np.int64) for index in _BY_ROW)
-    if (
-        (lengths[_BY_ROW] != counts).any()
-        or (lengths[2:4] != sums_of_runs(others, counts)).any()
-        or (lengths[6] != sums_of_runs(draws, counts)).any()
-        or (width := int((1 + others + draws).max(initial=1))) > most
-    ):
+    best, others, other_deltas, gaps, tail_codes, draws, draw_deltas, entropies = arrays
+    others, tail_codes, draws = (array.astype(np.int64) for array in (others, tail_codes, draws))
+    if len(others) != rows or len(draws) != rows:
+        raise ValueError("its rows do not match its index")
+    all_others, all_draws = sums_of_runs(others, counts), sums_of_runs(draws, counts)
+    expected = np.array([counts, counts, all_others, all_others, counts, counts, all_draws, counts])
+    if (lengths != expected).any() or (width := int((1 + others + draws).max(initial=1))) > most:
         raise ValueError("its targets do not match its index")
     other_ids, draw_ids = _undo_deltas_(other_deltas, others), _undo_deltas_(draw_deltas, draws)
     if max(array.max(initial=0) for array in (best, other_ids, draw_ids)) >= record.vocab_size:
@@ -130,20 +128,16 @@ def decode_targets(frames: Sequence[bytes], counts: Sequence[int], record: Targe
     log_tail_mass = tail_logits - log_totals
     draw_log_weights = log_tail_mass - np.log(np.maximum(draws, 1))
 
-    # Masks and not indices place the entries: arrays of 8 bytes an entry would cost more to allocate than to use.
-    column = np.arange(width, dtype=np.int16)
-    is_other = column <= others.astype(np.int16)[:, None]
-    is_draw = (column <= (others + draws).astype(np.int16)[:, None]) ^ is_other
-    is_other[:, 0] = False
-    ids = np.zeros((rows, width), np.int32)
-    ids[:, 0], ids[is_other], ids[is_draw] = best, other_ids.view(np.int32), draw_ids.view(np.int32)
-    levels = np.stack([-log_totals, draw_log_weights, np.full(rows, -np.inf)], 1, dtype=np.float32)
-    spans = np.stack([1 + others, draws, width - 1 - others - draws], 1)  # the head, the draws and the padding
-    log_weights = levels.ravel().repeat(spans.ravel()).reshape(rows, width)
-    log_weights[is_other] = (other_logits - log_totals[other_rows]).astype(np.float32)
+    after_best = np.arange(1, rows * width + 1, width)
+    other_places, draw_places = _ranges(after_best, others), _ranges(after_best + others, draws)
+    ids, log_weights = np.zeros(rows * width, np.uint32), np.full(rows * width, -np.inf, np.float32)
+    ids[::width], ids[other_places], ids[draw_places] = best, other_ids, draw_ids
+    log_weights[::width] = -log_totals
+    log_weights[other_places] = (other_logits - log_totals[other_rows]).astype(np.float32)
+    log_weights[draw_places] = draw_log_weights.astype(np.float32).repeat(draws)
     return SparseTargets(
-        torch.from_numpy(ids),
-        torch.from_numpy(log_weights),
+        torch.from_numpy(ids.view(np.int32).reshape(rows, width)),
+        torch.from_numpy(log_weights.reshape(rows, width)),
         torch.from_numpy((1 + others).astype(np.int32)),
         torch.from_numpy(log_tail_mass.astype(np.float32)),
         torch.from_numpy((entropies / ENTROPY_STEPS).astype(np.float32)),
@@ -159,6 +153,13 @@ def sums_of_runs(values: NDArray[Any], lengths: Sequence[int]) -> NDArray[np.int
     values.cumsum(out=totals[1:])
     ends = totals[[0, *accumulate(lengths)]]
     return ends[1:] - ends[:-1]
+
+
+def _ranges(starts: NDArray[Any], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """range(start, start + count) for each pair, back to back."""
+    joined: NDArray[np.int64] = (starts - counts.cumsum() + counts).repeat(counts)
+    joined += np.arange(len(joined))
+    return joined
 
 
 def _deltas(ids: NDArray[Any], counts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:

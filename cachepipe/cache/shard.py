@@ -165,6 +165,7 @@ class Shard:
         with checked_path(store, record.table, fresh=fresh) as path:
             self._table = self._open_table(path)
         self._columns = dict(zip(_SCHEMA.names, self._table.columns, strict=True))
+        self._state_checksums = self._columns.pop("state_checksums")
         self.held_out = self._table["held_out"].to_numpy(zero_copy_only=False)
         self.lengths = self._table["length"].to_numpy().astype(np.int64)
         self.loss_tokens = self._table["loss_tokens"].to_numpy().astype(np.int64)
@@ -192,7 +193,7 @@ class Shard:
     def read_states(self, name: str, index: int) -> Tensor:
         start, stop = self._starts[_rows_column(name)][index : index + 2].tolist()
         tensors = states.select_rows(self._tensors[name], slice(start, stop))
-        column, checksums = sorted(self._stored).index(name), self._columns["state_checksums"][index].as_py()
+        column, checksums = sorted(self._stored).index(name), self._state_checksums[index].as_py()
         if _states_checksum(tensors).to_bytes(8, "little") != checksums[8 * column : 8 * column + 8]:
             assert self.record.states
             raise damaged(self.store.place(self.record.states.name), f"fails the checksum of document {index}")

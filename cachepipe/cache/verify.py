@@ -16,8 +16,11 @@ from cachepipe.errors import DamagedCacheError
 from cachepipe.logs import progress
 
 if TYPE_CHECKING:
+    from cachepipe.cache.audit import AlignmentAudit
     from cachepipe.cache.reader import UnitReader
-    from cachepipe.cache.shard import Document
+    from cachepipe.cache.shard import Shard
+
+_TOKENS_AT_ONCE = 4096
 
 
 @dataclass
@@ -135,16 +138,15 @@ def _check_contents(ledger: Ledger, commits: Iterator[Commit], findings: Finding
     with progress("inspect", total=ledger.manifest.counts.shard_bytes if ledger.manifest else None, unit="B") as bar:
         for commit in commits:
             with findings.blaming(records.commit_name(commit.unit)):
-                for document in _documents(reader, commit, decode=decodable):
-                    audit.add(document)
+                for shard in _checked_shards(reader, commit):
+                    if decodable:
+                        _decode(shard, audit)
             bar.update(commit.counts.shard_bytes)
             yield commit
     findings.alignment = audit.result()
 
 
-def _documents(reader: "UnitReader", commit: Commit, *, decode: bool) -> "Iterator[Document]":
-    from cachepipe.cache.entries import entries_of
-
+def _checked_shards(reader: "UnitReader", commit: Commit) -> "Iterator[Shard]":
     shards = reader.shards(commit, fresh=True)
     tokens = sum(shard.lengths.sum() for shard in shards), sum(shard.loss_tokens.sum() for shard in shards)
     if tokens != (commit.counts.tokens, commit.counts.loss_tokens):
@@ -152,4 +154,19 @@ def _documents(reader: "UnitReader", commit: Commit, *, decode: bool) -> "Iterat
     for shard in shards:
         if shard.record.states:
             shard.open_states()
-        yield from (entry.load() for entry in entries_of([shard]) if decode)
+        yield shard
+
+
+def _decode(shard: "Shard", audit: "AlignmentAudit") -> None:
+    """One document at a time while the audit wants them, and then many, which is several times as fast."""
+    from cachepipe.cache.entries import entries_of, load_packed
+
+    pending, tokens = [], 0
+    for entry in entries_of([shard]):
+        if audit.wants_more:
+            audit.add(entry.load())
+            continue
+        pending.append(entry)
+        if (tokens := tokens + entry.tokens) >= _TOKENS_AT_ONCE or entry.row == len(shard) - 1:
+            load_packed(pending, shard.identity.hidden)
+            pending, tokens = [], 0

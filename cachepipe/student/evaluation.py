@@ -71,7 +71,7 @@ def _chunks(items: Iterable[Item], tokens: int) -> Iterator[list[Item]]:
     chunk, shards, size = [], set(), 0
     for item in items:
         chunk.append(item)
-        shards.add(id(item.entries[0].shard))
+        shards.add(item.entries[0].shard)
         if (size := size + item.tokens) >= tokens or len(shards) == _OPEN_SHARDS:
             yield chunk
             chunk.clear()

@@ -171,8 +171,8 @@ def test_a_shard_with_arrows_own_compression_is_refused_unread(own_cache):
 
 
 @pytest.mark.parametrize("column", ["tokens", "targets"])
-@pytest.mark.parametrize("bad", [0, 2, 5])
-def test_a_bad_document_is_named_when_it_is_decoded_with_others(column, bad, own_cache):
+@pytest.mark.parametrize("bad", [0, 2, -1])
+def test_a_bad_document_is_named_when_it_is_decoded_with_others(column, bad, own_cache, monkeypatch):
     (path,) = own_cache.glob("shards/00000000-*.arrow")
     table = pa.ipc.open_file(path.read_bytes()).read_all()
     rows = table.to_pylist()
@@ -182,8 +182,11 @@ def test_a_bad_document_is_named_when_it_is_decoded_with_others(column, bad, own
         writer.write_table(pa.Table.from_pylist(rows, table.schema))
     file = FileRecord.of(path, f"shards/{path.name}").model_dump()
     reseal(own_cache / "commits/00000000.json", lambda commit: commit["shards"][0].update(table=file))
-    with pytest.raises(cachepipe.DamagedCacheError, match=f"{path.name} has a bad document {bad}:"):
+    problem = f"{path.name} has a bad document {bad % len(rows)}:"
+    with pytest.raises(cachepipe.DamagedCacheError, match=problem):
         load_packed(UnitReader(open_ledger(own_cache, StorageSettings())).entries(0), ())
+    monkeypatch.setattr("cachepipe.cache.audit._SPARSE_ROWS", 0)  # past the audit, inspect decodes many at once
+    assert problem in run("inspect", own_cache, code=1)["problems"][0]
 
 
 def test_opening_touches_no_shard_and_no_commit(own_cache):

@@ -35,12 +35,10 @@ class LocalStore(Store):
         return path
 
     def read(self, name: str) -> bytes | None:
-        if (size := self.size(name)) is None:
-            return None
-        if size > MAX_RECORD_BYTES:
-            raise damaged(self.place(name), f"is larger than the limit of {MAX_RECORD_BYTES} bytes")
-        with suppress(FileNotFoundError):
-            return self._attempt("read", name, self.path(name).read_bytes)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if (path := self.path(name)).stat().st_size > MAX_RECORD_BYTES:
+                raise damaged(self.place(name), f"is larger than the limit of {MAX_RECORD_BYTES} bytes")
+            return self._attempt("read", name, path.read_bytes)
         return None
 
     def size(self, name: str) -> int | None:
