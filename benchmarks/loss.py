@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import harness
 from cachepipe import Targets, sparse_kl
-from cachepipe.losses.sweep import chunk_rows, logits_buffer
+from cachepipe.losses.buffers import chunk_rows, empty, logits_buffer
 
 
 def problem(tokens, width, vocab, device):
@@ -36,10 +36,10 @@ def full_logits(hidden, weight, targets):
 
 
 def bare_products(hidden, weight, rows):
-    """Into buffers that exist already, `rows` tokens at a time."""
+    """Into buffers of our own kind that exist already, `rows` tokens at a time."""
     hidden, weight = hidden.detach(), weight.detach()
     logits, hidden_gradient = logits_buffer(rows, len(weight), hidden), torch.zeros_like(hidden)
-    weight_gradient = torch.zeros_like(weight)
+    weight_gradient = empty(*weight.shape, weight).zero_()
 
     def run():
         for states, out in zip(hidden.split(rows), hidden_gradient.split(rows), strict=True):

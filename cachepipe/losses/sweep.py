@@ -8,11 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from cachepipe.losses.buffers import chunk_rows, empty, logits_buffer
 from cachepipe.losses.divergences import Divergence, bucket_, dense_, listed_logprobs_
 from cachepipe.targets import ExactTargets, Head, SparseTargets, Targets, at_least_fp32, block_rows
 
-_CHUNK_BYTES = 2**27  # the budget for one buffer of logits
-_MIN_CHUNK_ROWS = {"cpu": 256, "cuda": 1024}  # with fewer, adding to the head's gradient outlasts the products
 _KERNEL_ENTRIES = 256  # the kernel compares each of a row's entries with every other
 Kernel = Callable[[Tensor, Head, Tensor, Tensor, float, float], Tensor]
 
@@ -43,17 +42,6 @@ def suits_kernel(terms: Sequence[Term]) -> bool:
     return all(entries) and sum(entries) <= _KERNEL_ENTRIES and len({term.temperature for term in terms}) == 1
 
 
-def chunk_rows(columns: int, dtype: torch.dtype, device: torch.device) -> int:
-    rows = _CHUNK_BYTES // (columns * dtype.itemsize)
-    return min(4096, max(_MIN_CHUNK_ROWS.get(device.type, 256), 1 << rows.bit_length() >> 1))  # a power of two
-
-
-def logits_buffer(rows: int, columns: int, like: Tensor) -> Tensor:
-    """Rows are aligned, and an odd number of cache lines apart: a round stride makes the products 10% slower."""
-    line = 64 // like.dtype.itemsize
-    return like.new_empty(rows, (-(-columns // line) | 1) * line)[:, :columns]
-
-
 class Sweep:
     """One sweep over the rows, in chunks for the products and in smaller blocks for the elementwise work."""
 
@@ -81,7 +69,7 @@ class Sweep:
         self.sums = torch.zeros(len(terms), dtype=precise, device=self.device)
         self.agreement = torch.zeros_like(self.sums)
         self.hidden_gradient = torch.empty_like(self.hidden) if needs[0] else None
-        self.weight_gradient = self.sums.new_empty(head.weight.shape) if needs[1] else None
+        self.weight_gradient = empty(len(head.weight), hidden.shape[1], self.sums) if needs[1] else None
         self.bias_gradient = self.sums.new_zeros(len(head.weight)) if needs[2] else None
 
     def run(self) -> Tensor:

@@ -16,7 +16,7 @@ from cachepipe.cache.shard import Document
 from cachepipe.config.teacher import TeacherSettings
 from cachepipe.documents import Tokenized
 from cachepipe.errors import CachepipeError, InputError
-from cachepipe.losses.sweep import chunk_rows, logits_buffer
+from cachepipe.losses.buffers import chunk_rows, logits_buffer
 from cachepipe.models.decoder import Decoder
 from cachepipe.models.devices import compute_dtype, device_map, is_out_of_memory
 from cachepipe.models.loading import ModelSource
