@@ -34,7 +34,9 @@ def evaluate(
             try:
                 totals += objective.measure(prepare(batch))
             except Exception as error:
-                raise out_of_memory(batch) if is_out_of_memory(error) else error from None
+                if not is_out_of_memory(error):
+                    raise
+                raise out_of_memory(batch) from None
     reshard(objective)
     sums = dict(zip(MEASURED_SUMS, ranks.sum(*totals.tolist()), strict=True))
     if not sums["loss_tokens"]:

@@ -77,7 +77,9 @@ class Trainer:
                     loss, batch_sums = self._module(batch)
                     (loss * (self.ranks.count / loss_tokens)).backward()  # undoes the averaging over ranks
             except Exception as error:
-                raise out_of_memory(batch) if is_out_of_memory(error) else error from None
+                if not is_out_of_memory(error):
+                    raise
+                raise out_of_memory(batch) from None
             sums.append(batch_sums)
         set_lora_dropout(self.objective.model, active=False)
 
