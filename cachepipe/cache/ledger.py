@@ -202,9 +202,11 @@ def open_ledger(name: str | os.PathLike[str], settings: StorageSettings, *, pati
 
 def ledger_of(store: Store, manifest: Manifest | None = None, *, patience: float = 0) -> Ledger:
     plan = read_record(store, Plan, records.PLAN)
-    if plan is None:
-        if store.size(records.MANIFEST) is not None:
+    if plan is None and any(store.size(name) is not None for name in (records.MANIFEST, records.ASSETS)):
+        plan = read_record(store, Plan, records.PLAN)  # a writer may have started meanwhile
+        if plan is None:
             raise damaged(store.place(records.PLAN), "is missing")
+    if plan is None:
         moved = "If the cache has moved, give its new place." if manifest else "Give the --out of `cachepipe cache`."
         raise NoCacheError(f"There is no cache at {store.location}. {moved}")
     manifest = manifest or read_record(store, Manifest, records.MANIFEST)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cachepipe.cache.records import FileRecord, damaged, file_checksum
-from cachepipe.cache.store.base import Store
+from cachepipe.cache.store.base import UNKNOWN_SIZE, Store
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.cache.store.remote import RemoteStore
 from cachepipe.errors import CachepipeError, DamagedCacheError
@@ -47,7 +47,7 @@ def checked_path(store: Store, file: FileRecord, *, fresh: bool = False) -> Iter
 def check_size(size: int | None, file: FileRecord, store: Store) -> None:
     if size is None:
         raise damaged(store.place(file.name), "is missing")
-    if size != file.size:
+    if size not in (file.size, UNKNOWN_SIZE):
         raise damaged(store.place(file.name), f"has {size} bytes, not the {file.size} that were written")
 
 

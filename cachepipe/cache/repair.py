@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -37,38 +38,44 @@ def repair(store: Store, *, min_age_seconds: float, dry_run: bool = False, force
             f"{store.place(records.PLAN)} is damaged, and the cache has no copy of it. Put back a copy of "
             f"it or of {records.MANIFEST}, and repair again."
         )
-    lost = len({name for name in findings.retire if name.startswith("commits/")})
-    if lost > max(1, findings.committed_units / 2) and not (force or dry_run):
-        raise InputError(
-            f"{lost} of the {findings.committed_units} units look damaged, as they do in a copy that is not finished "
-            "or on a disk that is not mounted. Nothing was removed. If they are really lost, repair with --force."
-        )
-    growing = Ledger(store, findings.ledger.plan)
     # The manifest goes first: it must never promise a unit that is gone.
     retired = list(dict.fromkeys([records.MANIFEST, *findings.retire])) if findings.retire else []
     # Listing before reading the commits means that a unit committed in between keeps its files.
     written = store.listing("shards") | store.listing("assets") | store.listing("_tmp")
     written = {name: when for name, when in written.items() if _OURS.fullmatch(name)}
+    growing = Ledger(store, findings.ledger.plan)
+    committed: set[int | None] = set()
     kept: set[str] = set()
     condemned: set[str] = set()
 
     def sort_files(unit: int | None) -> None:
         name = records.ASSETS if unit is None else records.commit_name(unit)
-        try:
-            record = growing.find_assets() if unit is None else growing.find_commit(unit)
-        except DamagedCacheError:
-            if name not in retired:
-                raise
-            return
-        (condemned if name in retired else kept).update(file.name for file in (record.files() if record else []))
+        with suppress(DamagedCacheError):
+            if record := growing.find_assets() if unit is None else growing.find_commit(unit):
+                committed.add(unit)
+                (condemned if name in retired else kept).update(file.name for file in record.files())
 
-    list(in_threads(sort_files, [None, *growing.committed_units()], store))
+    # Each shard's commit is asked for by name, since a listing that failed may look like an empty one.
+    list(in_threads(sort_files, [None, *_units_of(written)], store))
     old = time.time() - min_age_seconds
     removed = sorted(name for name, when in written.items() if name not in kept and (when <= old or name in condemned))
+    lost = {name for name in retired if name.startswith("commits/")}
+    lost |= set(map(records.commit_name, _units_of(removed) - committed))
+    units = len(lost | set(map(records.commit_name, _units_of(kept))))
+    if len(lost) > max(1, units / 2) and not (force or dry_run):
+        raise InputError(
+            f"{len(lost)} of the {units} units look damaged or uncommitted, as they do in a copy that is not finished "
+            "or on a disk that is not mounted. Nothing was removed. If they are really lost, repair with --force."
+        )
     if not dry_run:
         for name in (*retired, *removed):
             store.delete(name)
     return Repair(restored + findings.problems, retired, removed, sorted(written.keys() - kept - set(removed)))
+
+
+def _units_of(names: Iterable[str]) -> set[int]:
+    """Those that the shards among these files belong to."""
+    return {int(match[1]) for name in names if (match := re.match(r"shards/([0-9]{8})-", name))}
 
 
 def _restore_plan(store: Store, *, dry_run: bool) -> list[str]:

@@ -204,8 +204,9 @@ class Shard:
         _ = self._tensors
 
     def _open_table(self, path: Path) -> Any:
+        mapped = pa.memory_map(str(path)).read_buffer()  # a failure here is the machine's, and no damage to repair
         try:
-            reader = pa.ipc.open_file(mapped := pa.memory_map(str(path)).read_buffer())
+            reader = pa.ipc.open_file(mapped)
             if not reader.schema.equals(_SCHEMA) or reader.num_record_batches != 1:
                 raise ValueError("it has other columns or batches")
             _refuse_compression(memoryview(mapped))
@@ -213,6 +214,8 @@ class Shard:
             if table.num_rows != self.record.documents or any(column.null_count for column in table.columns):
                 raise ValueError("its rows are not those that were committed")
             table.validate(full=True)
+        except MemoryError:
+            raise
         except (ValueError, OSError, struct.error, pa.ArrowException) as error:
             raise damaged(self.place, f"is not a shard: {first_line(error)}") from None
         return table

@@ -81,7 +81,9 @@ def verify(store: Store, manifest: Manifest | None = None, *, quick: bool) -> Fi
         findings.units = ledger.units()
         if ledger.plan.units is None and Ledger(store, ledger.plan).units() != findings.units:
             raise damaged(store.place(records.END), "is missing, or differs from the manifest")
-    units = [] if records.END in findings.retire and not ledger.manifest else ledger.committed_units()
+    units: list[int] = []
+    with findings.blaming(records.END):
+        units = ledger.committed_units()
     findings.committed_units = len(units)
     if units or store.size(records.ASSETS) is not None:
         _check_assets(ledger, findings, quick=quick)

@@ -112,7 +112,7 @@ def inspect(recipe: "Recipe", manifest: str, quick: bool, number: int | None, ht
     help="Spare uncommitted files younger than this: a running worker may be about to commit them.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and remove nothing.")
-@click.option("--force", is_flag=True, help="Go on even if most units would be retired.")
+@click.option("--force", is_flag=True, help="Go on even if the shards of most units would be removed.")
 @with_recipe
 def repair(recipe: "Recipe", manifest: str, min_age: float, dry_run: bool, force: bool) -> Outcome:
     """Retire damaged units and leftover files. `cachepipe cache` then rebuilds only what is missing.

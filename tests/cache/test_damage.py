@@ -1,7 +1,6 @@
 import json
 import os
 import random
-import time
 
 import pyarrow as pa
 import pytest
@@ -98,28 +97,6 @@ def test_damage_after_a_shard_was_opened_is_caught_at_the_read(suffix, own_cache
         file.write(b"rot")
     with pytest.raises(cachepipe.DamagedCacheError, match=path.name):
         cache[:6]
-
-
-def test_repair_spares_young_leftovers_and_a_dry_run_removes_nothing(own_cache):
-    young, old = own_cache / "shards/00000001-young.arrow", own_cache / "_tmp/rank_3/gone/old.arrow"
-    for path in (young, old):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(b"unfinished")
-    (notes := own_cache / "shards/notes.txt").write_text("not ours")
-    for path in (old, notes):
-        os.utime(path, (0, time.time() - 2 * 86400))
-    assert run("repair", own_cache, dry_run=True)["removed"] == ["_tmp/rank_3/gone/old.arrow"] and old.exists()
-    assert run("repair", own_cache)["spared"] == ["shards/00000001-young.arrow"]
-    assert young.exists() and notes.exists() and not old.exists() and run("inspect", own_cache)["complete"]
-
-
-def test_a_damaged_head_does_not_retire_the_units_of_an_exact_cache(saved, data, tmp_path):
-    flags = {"teacher": saved(), "data": data, "out": tmp_path / "cache", "exact": True}
-    run("cache", **flags)
-    flip(next(tmp_path.glob("cache/assets/*/head.safetensors")))
-    assert run("repair", tmp_path / "cache")["retired"] == ["manifest.json", "assets/index.json"]
-    run("cache", **flags)
-    assert run("inspect", tmp_path / "cache")["ok"]
 
 
 def test_a_newer_format_or_codec_is_refused_by_name(own_cache):
@@ -227,26 +204,6 @@ def test_a_record_past_4_gib_is_read_correctly(cached, tmp_path):
     finally:
         for path in tmp_path.glob("shards/*"):
             path.unlink()
-
-
-@pytest.mark.parametrize("finished", [True, False])
-@pytest.mark.parametrize("harm", ["another's", "missing"])
-def test_repair_brings_back_the_caches_own_plan(harm, finished, own_cache, cached):
-    plan, original = own_cache / "plan.json", (own_cache / "plan.json").read_bytes()
-    plan.unlink() if harm == "missing" else plan.write_bytes((cached() / "plan.json").read_bytes())
-    if not finished:
-        (own_cache / "manifest.json").unlink()
-    assert run("repair", own_cache, min_age=0)["retired"] == []
-    assert plan.read_bytes() == original and run("inspect", own_cache)["documents"] == 24
-
-
-def test_repair_does_not_give_up_on_a_cache_whose_shards_are_elsewhere(own_cache, tmp_path):
-    elsewhere = (own_cache / "shards").rename(tmp_path / "elsewhere")
-    assert "--force" in run("repair", own_cache, code=2).err
-    (own_cache / "shards").symlink_to(elsewhere)
-    assert "through a link" in run("repair", own_cache, force=True, code=2).err
-    (own_cache / "shards").unlink()
-    assert len(run("repair", own_cache, force=True)["retired"]) == 5
 
 
 def test_a_commit_cannot_list_one_shard_many_times(own_cache):

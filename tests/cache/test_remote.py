@@ -150,6 +150,19 @@ def test_transient_errors_are_retried_and_permanent_ones_are_not(cached):
         assert "HTTP status 500" in failure and "missing" not in failure
 
 
+def test_a_server_that_gives_no_sizes_does_not_make_a_cache_look_damaged(own_cache, monkeypatch):
+    send = http.server.BaseHTTPRequestHandler.send_header
+    monkeypatch.setattr(
+        http.server.BaseHTTPRequestHandler,
+        "send_header",
+        lambda self, key, value: key == "Content-Length" or send(self, key, value),
+    )
+    with static_site(own_cache) as (url, _):
+        assert run("inspect", url, quick=True)["ok"] and run("inspect", url)["ok"]
+        os.truncate(next(own_cache.glob("shards/00000000*.arrow")), 100)
+        assert "has 100 bytes" in run("inspect", url, code=1).out
+
+
 def test_a_token_goes_only_to_a_host_that_the_user_named(own_cache, tmp_path, monkeypatch):
     monkeypatch.setenv("CACHEPIPE_TOKEN", "sesame")
     with static_site(own_cache) as (url, seen):

@@ -9,6 +9,7 @@ from cachepipe.errors import InputError
 from cachepipe.retries import StoreError
 
 HTTP = ("http", "https")
+UNKNOWN_SIZE = -1
 FIRST_CONTACT_SECONDS = 10  # a store that has never answered is more likely mistyped than down
 
 
@@ -29,7 +30,8 @@ class Store(ABC):
         """A small record, or None if it is absent."""
 
     @abstractmethod
-    def size(self, name: str) -> int | None: ...
+    def size(self, name: str) -> int | None:
+        """None if the file is absent, and UNKNOWN_SIZE if a web server does not say."""
 
     @abstractmethod
     def listing(self, folder: str) -> dict[str, float]:

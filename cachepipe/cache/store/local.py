@@ -47,13 +47,20 @@ class LocalStore(Store):
         return None
 
     def listing(self, folder: str) -> dict[str, float]:
-        found = {}
-        for parent, _, names in os.walk(self.root / folder):
-            for name in names:
-                with suppress(FileNotFoundError):
-                    path = Path(parent, name)
-                    found[path.relative_to(self.root).as_posix()] = path.lstat().st_mtime
-        return found
+        def unless_absent(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise error
+
+        def walk() -> dict[str, float]:
+            found = {}
+            for parent, _, names in os.walk(self.root / folder, onerror=unless_absent):
+                for name in names:
+                    with suppress(FileNotFoundError):
+                        path = Path(parent, name)
+                        found[path.relative_to(self.root).as_posix()] = path.lstat().st_mtime
+            return found
+
+        return self._attempt("list", folder, walk)
 
     def create(self, name: str, data: bytes) -> bool:
         def link(draft: Path, path: Path) -> bool:
@@ -115,7 +122,7 @@ class LocalStore(Store):
 
     def _attempt(self, verb: str, name: str, operation: Callable[[], Result]) -> Result:
         # A failed write is never retried here: after a failed fsync, a second one succeeds without the data.
-        seconds = min(self.settings.retry_seconds, FIRST_CONTACT_SECONDS) if verb == "read" else 0
+        seconds = min(self.settings.retry_seconds, FIRST_CONTACT_SECONDS) if verb in ("read", "list") else 0
         return with_retries(operation, what=f"{verb} {self.place(name)}", seconds=seconds)
 
 

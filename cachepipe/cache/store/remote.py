@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from cachepipe.cache.records import MAX_RECORD_BYTES, damaged
-from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, HTTP, Store
+from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, HTTP, UNKNOWN_SIZE, Store
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import InputError, first_line, missing_extra
 from cachepipe.retries import with_retries
@@ -63,7 +63,8 @@ class RemoteStore(Store):
 
     def size(self, name: str) -> int | None:
         with suppress(FileNotFoundError):
-            return int(self._attempt("read", name, lambda fs, remote: fs.size(remote)) or 0)
+            size = self._attempt("read", name, lambda fs, remote: fs.size(remote))
+            return UNKNOWN_SIZE if size is None else int(size)
         return None
 
     def listing(self, folder: str) -> dict[str, float]:
