@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import harness
 from cachepipe import Targets, sparse_kl
-from cachepipe.losses.buffers import chunk_rows, empty, logits_buffer
+from cachepipe.losses.buffers import chunk_rows, empty, logits_buffer, spare_blocks
 
 
 def problem(tokens, width, vocab, device):
@@ -74,6 +74,7 @@ def speed(vocab, options):
 def working_bytes(loss, tokens, vocab, options):
     """Beside the states' gradient and the head's, which is summed in fp32."""
     hidden, weight, targets = problem(tokens, options.width, vocab, options.device)
+    spare_blocks.clear()  # or memory that an earlier call left would not be counted
     return (
         harness.peak_bytes(partial(loss, hidden, weight, targets), options.device) - hidden.nbytes - 4 * weight.numel()
     )
