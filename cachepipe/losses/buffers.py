@@ -26,6 +26,11 @@ def logits_buffer(rows: int, columns: int, like: Tensor) -> Tensor:
     return empty(rows, (-(-columns // line) | 1) * line, like)[:, :columns]
 
 
+def with_padding(rows: Tensor) -> Tensor:
+    """Rows of a logits buffer together with the columns that space them, which makes them contiguous."""
+    return rows.as_strided((len(rows), rows.stride(0)), rows.stride())
+
+
 def empty(rows: int, columns: int, like: Tensor) -> Tensor:
     """On a CPU, the memory is used again once the tensor is gone: touching fresh pages costs a tenth of a sweep."""
     size = rows * columns * like.dtype.itemsize

@@ -6,6 +6,7 @@ as in plain fine-tuning, and one more for each exact teacher.
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cachepipe.errors import InputError, first_line
+from cachepipe.losses import cpu_kernel
 from cachepipe.losses.sweep import Kernel, Sweep, Term, suits_kernel
 from cachepipe.targets import Head, Targets
 
@@ -99,22 +101,41 @@ def _weighted(sums: Tensor, terms: Sequence[Term]) -> Tensor:
     return torch.stack([part * term.weight for part, term in zip(sums, terms, strict=True)]).sum()
 
 
+def _suits_cpu_kernel(hidden: Tensor, head: Head, terms: Sequence[Term]) -> bool:
+    precise = hidden.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
+    return hidden.is_cpu and precise and head.softcap is None and suits_kernel(terms)
+
+
+def _finished_sweep(hidden: Tensor, head: Head, terms: Sequence[Term], needs: Sequence[bool]) -> tuple[Sweep, float]:
+    """The quickest sweep that suits, and the factor that its gradients still lack."""
+    factor = sum(term.weight * head.scale / term.temperature for term in terms)
+    if factor > 0 and _suits_cpu_kernel(hidden, head, terms):
+        scaled = [replace(term, weight=term.weight / factor) for term in terms]  # spares a pass over the logits
+        sweep = Sweep(hidden, head, scaled, needs=needs, kernel=cpu_kernel.gradient_)
+        if sweep.run().isfinite().all():
+            return sweep, factor
+        del sweep  # the next one takes over its memory
+    on_gpu = hidden.is_cuda and torch.float64 not in (hidden.dtype, head.weight.dtype)
+    kernel = checked_kernel(hidden.device) if on_gpu and suits_kernel(terms) else None
+    sweep = Sweep(hidden, head, terms, needs=needs, kernel=kernel)
+    sweep.run()
+    return sweep, 1.0
+
+
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, terms: Sequence[Term]
     ) -> tuple[Tensor, Tensor]:
-        on_gpu = hidden.is_cuda and torch.float64 not in (hidden.dtype, weight.dtype)
-        kernel = checked_kernel(hidden.device) if on_gpu and suits_kernel(terms) else None
-        sweep = Sweep(hidden, head, terms, needs=ctx.needs_input_grad[:3], kernel=kernel)
-        sums = sweep.run()
+        sweep, ctx.factor = _finished_sweep(hidden, head, terms, ctx.needs_input_grad[:3])
         ctx.gradients = [sweep.hidden_gradient, sweep.weight_gradient, sweep.bias_gradient]
-        ctx.mark_non_differentiable(sums)
-        return _weighted(sums, terms), sums
+        ctx.mark_non_differentiable(sweep.sums)
+        return _weighted(sweep.sums, terms), sweep.sums
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, outer: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        outer = outer * ctx.factor
         # Scaling in place spares a second copy of the head's gradient, but only if this is the graph's last use.
         if torch._C._autograd._get_current_graph_task_keep_graph():
             return *(None if part is None else part * outer for part in ctx.gradients), None, None
