@@ -79,6 +79,11 @@ def in_memory(saved, data, tmp_path):
     return {"teacher": saved(), "data": data, "out": f"memory://{tmp_path.name}", "eval_fraction": 0.25, "unit_rows": 6}
 
 
+@pytest.mark.parametrize("start", ["file://", "file://localhost"])
+def test_a_file_url_names_a_folder(start, cached):
+    assert contents(f"{start}{cached()}") == contents(cached())
+
+
 def test_a_store_without_create_if_absent_is_refused(in_memory, monkeypatch):
     original = MemoryFileSystem.pipe_file
     monkeypatch.setattr(MemoryFileSystem, "pipe_file", lambda self, path, value, **_: original(self, path, value))

@@ -1,6 +1,7 @@
 """Where a cache's files live: a folder, or any fsspec URL."""
 
 import os
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,7 +14,8 @@ from cachepipe.errors import InputError
 
 def open_store(url: str, settings: StorageSettings, *, named_by_user: bool = True) -> Store:
     if "://" not in url or url.startswith("file://"):
-        return LocalStore(Path(os.path.expanduser(url.removeprefix("file://"))), settings)  # noqa: PTH111
+        path = re.sub("^file://(localhost(?=/))?", "", url)
+        return LocalStore(Path(os.path.expanduser(path)), settings)  # noqa: PTH111
     # The URL is not repeated in these messages, since it may hold a secret.
     try:
         parts = urlsplit(url)
