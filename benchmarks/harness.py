@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import gc
+import importlib.util
 import json
 import platform
 import re
@@ -37,6 +38,13 @@ def describe(device):
     else:
         name = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     print(f"# {name}, {compute_dtype(device)}, torch {torch.__version__}", flush=True)
+
+
+def has_liger(device):
+    found = importlib.util.find_spec("liger_kernel")
+    if device.type == "cuda" and not found:
+        print("against Liger | NOT MEASURED | liger-kernel is not installed", flush=True)
+    return device.type == "cuda" and bool(found)
 
 
 def timed(function, device):

@@ -1,6 +1,5 @@
 """The fused loss against its three bare matrix products, and its memory against a loss on full logits."""
 
-import importlib.util
 import statistics
 from functools import partial
 
@@ -8,7 +7,7 @@ import torch
 
 from benchmarks import harness
 from cachepipe import Targets, sparse_kl
-from cachepipe.losses.buffers import chunk_rows, empty, logits_buffer, spare_blocks
+from cachepipe.losses.buffers import chunk_rows, gradient_pool, logits_buffer, logits_pool
 
 
 def problem(tokens, width, vocab, device):
@@ -39,7 +38,7 @@ def bare_products(hidden, weight, rows):
     """Into buffers of our own kind that exist already, `rows` tokens at a time."""
     hidden, weight = hidden.detach(), weight.detach()
     logits, hidden_gradient = logits_buffer(rows, len(weight), hidden), torch.zeros_like(hidden)
-    weight_gradient = empty(*weight.shape, weight).zero_()
+    weight_gradient = gradient_pool.empty(*weight.shape, weight).zero_()
 
     def run():
         for states, out in zip(hidden.split(rows), hidden_gradient.split(rows), strict=True):
@@ -55,7 +54,7 @@ def speed(vocab, options):
     chunk = min(options.tokens, chunk_rows(vocab, inputs[0].dtype, options.device))
     rivals = {rows: bare_products(*inputs[:2], rows) for rows in {chunk, options.tokens}}
     others = {"fused": partial(fused, *inputs)}
-    if options.device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+    if harness.has_liger(options.device):
         others["liger"] = partial(liger, *inputs)
     seconds = harness.in_turn(rivals | others, options.device, options.repeats)
     if "liger" in seconds:
@@ -74,7 +73,8 @@ def speed(vocab, options):
 def working_bytes(loss, tokens, vocab, options):
     """Beside the states' gradient and the head's, which is summed in fp32."""
     hidden, weight, targets = problem(tokens, options.width, vocab, options.device)
-    spare_blocks.clear()  # or memory that an earlier call left would not be counted
+    for pool in (logits_pool, gradient_pool):
+        pool.spare.clear()  # or memory that an earlier call left would not be counted
     return (
         harness.peak_bytes(partial(loss, hidden, weight, targets), options.device) - hidden.nbytes - 4 * weight.numel()
     )

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cachepipe.losses.buffers import chunk_rows, empty, logits_buffer
+from cachepipe.losses.buffers import chunk_rows, gradient_pool, logits_buffer
 from cachepipe.losses.divergences import Divergence, bucket_, dense_, listed_logprobs_
 from cachepipe.targets import ExactTargets, Head, SparseTargets, Targets, at_least_fp32, block_rows
 
@@ -69,7 +69,7 @@ class Sweep:
         self.sums = torch.zeros(len(terms), dtype=precise, device=self.device)
         self.agreement = torch.zeros_like(self.sums)
         self.hidden_gradient = torch.empty_like(self.hidden) if needs[0] else None
-        self.weight_gradient = empty(len(head.weight), hidden.shape[1], self.sums) if needs[1] else None
+        self.weight_gradient = gradient_pool.empty(len(head.weight), hidden.shape[1], self.sums) if needs[1] else None
         self.bias_gradient = self.sums.new_zeros(len(head.weight)) if needs[2] else None
 
     def run(self) -> Tensor:

@@ -1,8 +1,10 @@
+import tracemalloc
+
 import pytest
 import torch
 
 from cachepipe import Targets, sparse_kl
-from cachepipe.losses.buffers import chunk_rows, empty, logits_buffer, spare_blocks
+from cachepipe.losses.buffers import Pool, chunk_rows, gradient_pool, logits_buffer, logits_pool
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
@@ -23,15 +25,30 @@ def test_a_chunk_follows_the_budget_between_its_bounds(columns, on_cpu, on_gpu):
 
 
 def test_memory_is_used_again_only_when_no_view_of_it_is_left():
-    like = torch.zeros(1)
-    spare_blocks.clear()
-    view = empty(4, 100, like)[0].detach().numpy()
-    address, other = view.ctypes.data, empty(4, 100, like)
+    like, pool = torch.zeros(1), Pool(keeps=2, exact=False)
+    view = pool.empty(4, 100, like)[0].detach().numpy()
+    address, other = view.ctypes.data, pool.empty(4, 100, like)
     assert other.data_ptr() != address
     del view
-    assert empty(3, 100, like).data_ptr() == address
-    larger = empty(5, 100, like)
-    assert not spare_blocks and larger.shape == (5, 100)
+    assert pool.empty(3, 100, like).data_ptr() == address
+    larger = pool.empty(5, 100, like)
+    assert not pool.spare and larger.shape == (5, 100)
+
+
+def test_kept_gradients_hold_only_their_own_memory_and_give_it_back():
+    weight, targets = torch.randn(2000, 8, requires_grad=True), Targets.from_logits(torch.randn(200, 2000))
+    hidden, logits_bytes = torch.randn(200, 8), 200 * 2000 * 4
+    torch.autograd.grad(sparse_kl(hidden, weight, targets), weight)
+    logits_pool.spare.clear()
+    gradient_pool.spare.clear()
+    tracemalloc.start()
+    try:
+        kept = [torch.autograd.grad(sparse_kl(hidden, weight, targets), weight)[0] for _ in range(20)]
+        assert tracemalloc.get_traced_memory()[0] == pytest.approx(logits_bytes + 20 * weight.nbytes, rel=0.1)
+        kept.clear()
+        assert tracemalloc.get_traced_memory()[0] == pytest.approx(logits_bytes + 2 * weight.nbytes, rel=0.1)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_gradient_that_is_kept_survives_later_calls():
