@@ -5,10 +5,10 @@ as in plain fine-tuning, and one more for each exact teacher.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from cachepipe.losses.sweep import Kernel, Sweep, Term, suits_kernel
 from cachepipe.targets import Head, Targets
 
 log = logging.getLogger(__name__)
+Function = TypeVar("Function")
+_uncompiled: Callable[[Function], Function] = torch.compiler.disable  # it cannot trace views of reused buffers
 
 
 def sparse_kl(
@@ -38,6 +40,7 @@ def sparse_kl(
     return fused_loss(hidden, Head(head_weight, bias, scale, softcap), [term])[0]
 
 
+@_uncompiled
 def fused_loss(hidden: Tensor, head: Head, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
     """The weighted sum of the terms over all rows, and, without a gradient, each term's own sum [terms]."""
     _check_shapes(hidden, head, terms)
@@ -87,6 +90,8 @@ def _check_shapes(hidden: Tensor, head: Head, terms: Sequence[Term]) -> None:
         raise InputError(f"Need states [N, H] and a head [V, H], not {[*hidden.shape]} and {[*head.weight.shape]}.")
     if head.softcap is not None and not head.softcap > 0:
         raise InputError("softcap must be above 0, or None for a head without one.")
+    if any(getattr(number, "requires_grad", False) for number in (head.scale, head.softcap)):
+        raise InputError("scale and softcap get no gradient. Pass numbers, and apply a learned scale to the states.")
     for term in terms:
         if len(term.targets) != len(hidden):
             raise InputError(
@@ -133,8 +138,11 @@ class _FusedLoss(torch.autograd.Function):
         return _weighted(sweep.sums, terms), sweep.sums
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, outer: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise InputError("The fused loss has no second derivative. Take its gradient without create_graph.")
+        if ctx.gradients is None:
+            raise InputError("This loss has had its backward pass. For another, give the first retain_graph=True.")
         outer = outer * ctx.factor
         # Scaling in place spares a second copy of the head's gradient, but only if this is the graph's last use.
         if torch._C._autograd._get_current_graph_task_keep_graph():

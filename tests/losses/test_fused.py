@@ -179,3 +179,28 @@ def test_no_rows_give_zero_and_wrong_shapes_are_refused():
         sparse_kl(hidden[1:], weight, targets)
     with pytest.raises(InputError, match="the head only 50"):
         sparse_kl(hidden, weight, replace(targets, vocab_size=51))
+
+
+def test_it_runs_inside_a_compiled_function():
+    hidden, weight, _ = leaves()
+    targets = Targets.from_logits(torch.randn(ROWS, VOCAB), 8)
+
+    def loss(hidden, weight):
+        return sparse_kl(hidden.tanh(), weight, targets) / ROWS
+
+    found = torch.compile(loss, backend="aot_eager")(hidden, weight)
+    assert_same_with_gradients(found, loss(hidden, weight), [hidden, weight], 1e-10)
+
+
+def test_a_gradient_that_it_cannot_give_is_refused():
+    hidden, weight, _ = leaves()
+    targets = Targets.from_logits(torch.randn(ROWS, VOCAB), 8)
+    for name in ("scale", "softcap"):
+        with pytest.raises(InputError, match="get no gradient"):
+            sparse_kl(hidden, weight, targets, **{name: torch.tensor(2.0, requires_grad=True)})
+    loss = sparse_kl(hidden, weight, targets)
+    with pytest.raises(InputError, match="no second derivative"):
+        torch.autograd.grad(loss, hidden, create_graph=True)
+    loss.backward()
+    with pytest.raises(InputError, match="retain_graph=True"):
+        loss.backward()
