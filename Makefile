@@ -41,15 +41,15 @@ lint: $(VENV)/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev ## Speed, size and quality against baselines: [TEXT=web.jsonl CHATS=gsm8k.jsonl] for real weights [REPEATS=5]
-	$(BIN)/python -m benchmarks.loss --repeats $(REPEATS)
 	$(BIN)/python -m benchmarks.speed $${TEXT:+--text "$$TEXT"} $${CHATS:+--chats "$$CHATS"} --repeats $(REPEATS)
-	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.loss --repeats $(REPEATS)
+	$(BIN)/python -m benchmarks.startup --repeats $(REPEATS)
 	[ -z "$$CHATS" ] || $(BIN)/python -m benchmarks.rendering "$$CHATS"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.gradient "$$TEXT"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.methods size "$$TEXT"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.quality "$$TEXT"
 
-gpu-check: $(VENV)/.gpu ## Run the CUDA tests and benchmarks, on models built from configs
+gpu-check: $(VENV)/.dev ## Run the CUDA tests and benchmarks, offline, on models built from configs
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU here.')"
 	HF_HUB_OFFLINE=1 CACHEPIPE_TEST_GPU=1 $(BIN)/pytest -m cuda
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.loss --tokens 8192
@@ -65,10 +65,6 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
 	@touch $@ $(VENV)/.base
-
-$(VENV)/.gpu: $(VENV)/.dev
-	$(INSTALL) liger-kernel==0.8.7
-	@touch $@
 
 # The tests' S3 server needs a newer botocore than s3fs allows, so it has an environment of its own.
 .venv-moto/.ready:

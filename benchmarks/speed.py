@@ -1,6 +1,5 @@
 """Both stages against what people would otherwise run, on SmolLM2-135M or on a model of its shape."""
 
-import importlib.util
 import json
 import statistics
 import subprocess
@@ -138,7 +137,7 @@ def step(work, options):
         "packed fine-tuning with our attention": (with_our_attention(full_logits), 1.0),
         "GKDTrainer": (gkd(), 2.5),
     }
-    if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+    if harness.has_liger(device):
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
         rivals["packed fine-tuning with Liger"] = with_our_attention(LigerFusedLinearCrossEntropyLoss()), 0.95
@@ -152,11 +151,12 @@ def step(work, options):
 
 @torch.no_grad()
 def stage_one(work, options):
-    """Scoring, encoding, writing and committing a unit, against the model's forward pass on the same batches."""
+    """From reading rows to committing a unit, against the model's forward pass on the same batches."""
     job = jobs.prepare(cache_recipe(work, "stage-one", work.text, **{"data.max_length": 512}))
     scorer, ledger, model = load_scorer(job, 0), adopt_plan(job.store, job.plan), load(work.student, work)
     rows = scorer.batch_tokens // 512
-    texts = [text for text in job.source.load(0, 300).documents if len(text.input_ids) == 512]
+    loaded = job.source.load(0, 300).documents
+    texts = [text for text in loaded if len(text.input_ids) == 512]
     texts = (texts * 4)[: rows * (2 if work.device.type == "cpu" else 8)]
     batches = torch.stack([torch.from_numpy(text.input_ids) for text in texts]).split(rows)
     units = count()
@@ -172,7 +172,11 @@ def stage_one(work, options):
         for batch in batches:
             model(batch.to(work.device), use_cache=False)
 
-    seconds = harness.in_turn({"ours": ours, "bare": bare}, work.device, options.repeats)
+    rivals = {"ours": ours, "bare": bare, "load": lambda: job.source.load(0, 300)}
+    seconds = harness.in_turn(rivals, work.device, options.repeats)
+    # Only full documents are scored, so that the baseline has no padding. They bear their share of the loading.
+    share = 512 * len(texts) / sum(len(text.input_ids) for text in loaded)
+    seconds["ours"] = [rest + share * loading for rest, loading in zip(seconds["ours"], seconds["load"], strict=True)]
     note = f"{512 * len(texts) / statistics.median(seconds['ours']):.0f} tokens/s"
     harness.report(
         "stage one speed / bare forward", harness.ratios(seconds["bare"], seconds["ours"]), at_least=0.9, note=note
@@ -223,14 +227,12 @@ def reading(work, options):
             for name, place in places.items():
                 flags = {"train.manifests": place, "student.model": work.student, "student.devices": str(work.device)}
                 flags |= {"train.out": str(work.folder / name), "storage.local_dir": str(work.folder / "copies")}
-                flags |= {"train.batch_tokens": 64 * options.chats_a_step, "train.steps": 4, "train.shuffle_units": 1}
+                flags |= {"train.batch_tokens": 64 * options.chats_a_step, "train.shuffle_units": 1}
+                flags |= {"train.steps": 100 if work.device.type == "cuda" else 4}
                 train(load_recipe(flags=flags))
                 lines = list(map(json.loads, (work.folder / name / "metrics.jsonl").read_text().splitlines()))
-                tokens = [line["tokens"] for line in lines]
-                seconds = sum(
-                    (now - before) / line["tokens_per_second"]
-                    for before, now, line in zip([0, *tokens], tokens, lines, strict=False)
-                )
+                # At the best step's pace, since a slow first step would make the waits look shorter.
+                seconds = lines[-1]["tokens"] / max(line["tokens_per_second"] for line in lines)
                 waited = sum(line["data_wait_seconds"] for line in lines)
                 harness.report(
                     f"share of training spent waiting, {name}",
