@@ -31,7 +31,7 @@ cache: $(VENV)/.base ## Write a cache and publish its manifest: DATA=... [TEACHE
 test: $(VENV)/.dev .venv-moto/.ready ## Run every test
 	$(BIN)/pytest -n 2 --dist worksteal
 
-test-quick: $(VENV)/.dev ## Run the tests that need only tiny models and no other process
+test-quick: $(VENV)/.dev ## Run the short tests, which need only tiny models and no other process
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.dev ## Run ruff, mypy and import-linter

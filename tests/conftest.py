@@ -13,6 +13,10 @@ from tests import tiny
 from tests.commands import run
 
 
+def pytest_configure():
+    gc.set_threshold(20_000)  # at the default, imports spend a tenth of their time collecting
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers have imported
 

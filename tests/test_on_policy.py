@@ -105,6 +105,7 @@ def job(saved, prompts, tmp_path):
     return flags | {"rounds": 4, "prompts": 6, "max_new_tokens": 6, "lr": 0.01, "loss": "reverse_kl"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [{}, {"lora_rank": 4, "quantize": "int8", "lr": 0.03}, {"set": {"rounds.sparse": True, "cache.tail": "bucket"}}],
@@ -116,6 +117,7 @@ def test_rounds_lower_the_reverse_kl_on_the_students_own_answers(flags, job):
     assert "already done" in run("rounds", recipe=job["out"] / "recipe.toml").err
 
 
+@pytest.mark.slow
 def test_rounds_keep_only_the_current_cache_and_resume_exactly(job, tmp_path, monkeypatch):
     job |= {"steps_per_round": 2, "fixed_share": 0.5, "save_every": 3, "eval_every": 3}
     run("rounds", **job | {"out": tmp_path / "unbroken"})

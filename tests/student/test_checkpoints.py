@@ -53,6 +53,7 @@ def timeless(out):
     return [{key: value for key, value in line.items() if "second" not in key} for line in lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"lora.rank": 2, "lora.dropout": 0.3}, {"loss.hidden": "0:0"}])
 def test_a_run_resumed_in_an_epoch_and_at_its_end_equals_the_unbroken_one(settings, job, cached, tmp_path, monkeypatch):
     job |= {"manifest": cached(hidden="0"), "epochs": 3, "eval_every": 2, "set": settings}
@@ -88,6 +89,7 @@ def test_a_rerun_is_done_or_refused_or_goes_further(job, saved, cached, tmp_path
     assert "already done" in run("train", recipe=job["out"] / "recipe.toml").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["marker", "truncated", "flipped"])
 def test_the_last_whole_checkpoint_is_used(harm, job, tmp_path, monkeypatch):
     job |= {"steps": 6, "save_every": 1}

@@ -143,6 +143,7 @@ def test_a_mixture_keeps_its_shares(saved, cached, tmp_path):
     assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mse", "cosine"])
 def test_hidden_states_are_matched_through_a_projection_that_is_not_exported(kind, saved, cached, tmp_path):
     cache, settings = cached(hidden="0,final", set={"cache.hidden_dtype": "int8"}), {"loss.hidden_loss": kind}

@@ -35,6 +35,7 @@ def assert_reloads_as_evaluated(ran, job, folder=None):
     assert figures["forward_kl"] == pytest.approx(ran["eval_after"]["forward_kl"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*tiny.CORE, "phi", "wrapper"])
 def test_grown_blocks_change_nothing_at_first_and_then_learn(kind, job, saved):
     original, grown = tiny.model(kind), surgery.grow(tiny.model(kind), 5)
@@ -148,6 +149,7 @@ def test_lora_targets_and_alpha_are_used(job):
     assert PeftModel.from_pretrained(tiny.load(job["student"]), ran["adapter"]).active_peft_config.lora_alpha == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [None, 4])
 @pytest.mark.parametrize(("quantize", "kind", "levels"), [("int4", "llama", 16), ("int8", "gemma2", 256)])
 def test_a_quantised_export_gives_the_figures_that_were_evaluated(

@@ -94,6 +94,7 @@ def test_eval_gives_the_dense_figures(kind, saved, cached):
     assert sparse["top1_agreement"] == pytest.approx((taught.argmax(1) == learned.argmax(1)).double().mean().item())
 
 
+@pytest.mark.slow
 def test_a_pruned_student_learns_with_the_teacher_and_the_data_gone(saved, data, tmp_path):
     teacher, rows = shutil.copytree(saved(), tmp_path / "teacher"), shutil.copy(data, tmp_path)
     run("cache", teacher=teacher, data=rows, out=tmp_path / "cache", eval_fraction=0.25)
