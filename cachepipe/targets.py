@@ -14,6 +14,7 @@ from cachepipe.errors import InputError
 Tail = Literal["sample", "bucket"]
 NEVER = float("-inf")
 _GROUP = 64  # columns summed together in the first level of a tail draw
+_LANE = 16  # evenly spaced columns whose best stands for them in the first level of a top-k
 _BLOCK_ELEMENTS = 2**21  # logits handled at once on a CPU, so that they stay in its cache
 
 
@@ -227,7 +228,7 @@ def select_(logits: Tensor, offsets: Tensor, *, top_k: int, tail: Tail, temperat
     vocab_size = logits.shape[1]
     if temperature != 1:
         logits.div_(temperature)
-    top, ids = logits.topk(min(top_k, vocab_size), dim=1)
+    top, ids = _top(logits, min(top_k, vocab_size))
     best = top[:, :1]
     masses = logits.sub_(best).exp_()
     total = masses.sum(1, keepdim=True)
@@ -264,6 +265,20 @@ def select_(logits: Tensor, offsets: Tensor, *, top_k: int, tail: Tail, temperat
         temperature,
         vocab_size,
     )
+
+
+def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of each row, but quicker: the best columns all lie in the `count` lanes whose own best is highest."""
+    rows, columns = logits.shape
+    lanes = columns // _LANE
+    if not logits.is_cpu or lanes < 4 * count:
+        return logits.topk(count, dim=1)
+    whole = lanes * _LANE
+    chosen = logits[:, :whole].unflatten(1, (_LANE, lanes)).amax(1).topk(count, dim=1, sorted=False).indices
+    members = (chosen[:, None] + torch.arange(0, whole, lanes)[:, None]).flatten(1)
+    candidates = torch.cat([members, torch.arange(whole, columns).expand(rows, -1)], 1)
+    top, places = logits.gather(1, candidates).topk(count, dim=1)
+    return top, candidates.gather(1, places)
 
 
 def _locate(groups: Tensor, ends: Tensor, shares: Tensor) -> Tensor:

@@ -46,6 +46,24 @@ def test_a_bucket_row_is_the_top_k_without_renormalising():
     assert torch.allclose(Targets.from_logits(logits, 8, "bucket").dense(), expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_top_k_of_a_wide_vocabulary_is_found_wherever_it_lies(seed):
+    vocab, top_k = 1024 + 37 * seed, 1 + seed
+    logits = torch.randn(40, vocab, generator=seeded(seed))
+    logits[0, -top_k:] += 9
+    logits[1, :top_k] += 9
+    for row, spacing in enumerate(range(60, 92), 2):
+        logits[row, ::spacing] += 9
+    logits[-1] = logits[-1].round()  # ties
+    logits[-2, 3:-2] = -math.inf
+    found, teacher = Targets.from_logits(logits, top_k, "bucket").dense(), logits.softmax(1)
+    assert torch.allclose(found.sort(1).values[:, -top_k:], teacher.sort(1).values[:, -top_k:], atol=1e-6)
+    assert torch.allclose(found, teacher * (found > 0), atol=1e-6)
+    logits[5, 11 * seed] = math.nan
+    with pytest.raises(InputError, match="NaN"):
+        Targets.from_logits(logits, top_k)
+
+
 def test_a_tiny_tail_mass_is_computed_from_the_tail():
     targets = Targets.from_logits(torch.tensor([[30.0, 0.0, 0.0]]), 1, "bucket")
     assert targets.log_tail_mass.item() == pytest.approx(math.log(2) - 30, abs=1e-4)
