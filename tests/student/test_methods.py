@@ -22,6 +22,7 @@ def assert_follows(out, student, losses, tolerance=3e-5):
     torch.testing.assert_close(tiny.load(out / "final").state_dict(), student.state_dict(), rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "loss", "temperature"), [("gemma2", "forward_kl", 2), ("phi", "reverse_kl", 1), ("cohere", "jsd", 2)]
 )

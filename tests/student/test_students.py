@@ -122,6 +122,7 @@ def test_a_student_from_a_bare_config_takes_the_caches_tokenizer(job, tmp_path):
     assert_reloads_as_evaluated(ran, job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags"), [("llama", {}), ("gpt2", {}), ("qwen3_moe", {}), ("llama", {"keep_layers": 1})]
 )
@@ -164,6 +165,7 @@ def test_a_quantised_export_gives_the_figures_that_were_evaluated(
     assert len(exported.model.layers[0].mlp.up_proj.weight.qdata.unique()) <= levels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
 def test_recomputation_and_the_attention_implementation_change_nothing(kind, job, saved, tmp_path):
     job["student"] = saved(kind, seed=1)
