@@ -70,6 +70,7 @@ def test_each_recipe_runs(path, saved, workplace):
         r"/data/corpus/\*|corpus/\*\.parquet", lambda match: "chats" + ".jsonl" * ("parquet" in match[0]), text
     )
     text = re.sub(r"^(devices|devices_per_worker|device_memory) = .*$", "", text, flags=re.MULTILINE)  # they need GPUs
+    tiny.write_rows(workplace / "chats.jsonl", tiny.rows(8))
     (workplace / "pipelines").mkdir()
     (workplace / "pipelines" / path.name).write_text(text)
     short = {"log.example_tokens": 0, "rounds.rounds": 1, "rounds.prompts": 4, "sample.max_new_tokens": 2}

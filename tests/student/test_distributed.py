@@ -46,6 +46,7 @@ def runs(saved, cached, tmp_path_factory):
             "train.batch_tokens": 400,
             "train.micro_batch_tokens": 130,
             "eval.max_tokens": 10**4,
+            "log.example_tokens": 2,
         }
         placed = {"train.out": str(folder / f"{name}-{parallel}"), "train.parallel": parallel.replace("one", "ddp")}
         return load_recipe(flags=PLAIN | common | placed | {"student.devices": "cpu"} | settings)
