@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 from collections import namedtuple
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -270,19 +271,30 @@ def test_a_run_that_cannot_fit_says_so_at_the_start(job, monkeypatch):
     assert not commits(job)
 
 
+def shared_memory(group):
+    """The inodes in /dev/shm that a process group maps. Tests that run alongside keep files there too."""
+    lines = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(ProcessLookupError, FileNotFoundError):
+            if os.getpgid(int(folder.name)) == group:
+                lines += (folder / "maps").read_text().splitlines()
+    return {int(line.split()[4]) for line in lines if "/dev/shm/" in line}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 2), (signal.SIGTERM, 1), (signal.SIGKILL, 2)])
 def test_a_signal_leaves_no_process_or_shared_memory_and_a_rerun_finishes(number, workers, job, tmp_path):
     job |= {"data": tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(600)), "unit_rows": 3}
-    shared = set(Path("/dev/shm").iterdir())
     process = start("cache", workers=workers, **job)
     wait_until(lambda: len(commits(job)) > 2, process)
+    shared = shared_memory(process.pid)
+    assert shared or workers == 1
     (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
     stopped = finish(process, -number if number == signal.SIGKILL else 1)  # returns once all have closed the pipes
     assert 2 < len(commits(job)) < 200
     if number != signal.SIGKILL:
         assert "Stopped" in stopped.err and not list(job["out"].glob("_tmp/*"))
-    assert set(Path("/dev/shm").iterdir()) <= shared
+    assert not shared & {entry.inode() for entry in os.scandir("/dev/shm")}
     assert run("cache", **job)["documents"] == 600 and run("inspect", job["out"], quick=True)["ok"]
 
 
