@@ -13,11 +13,12 @@ from cachepipe.cache.locate import open_ledger
 from cachepipe.config.recipe import Recipe, load_recipe
 from cachepipe.data import Renderer
 from cachepipe.errors import CachepipeError, InputError
+from cachepipe.models.lazy import lazy_copy, materialize
 from cachepipe.models.loading import load_tokenizer, teacher_source
 from cachepipe.models.outputs import TOLERANCES, plain_logits, portable_attention
 from cachepipe.student.build import StudentSpec, build_student, student_source
 from cachepipe.student.chat import ChatFormat, cached_chat_format
-from cachepipe.student.export import check_student, gather_weights, write_student
+from cachepipe.student.export import check_student, write_student
 from cachepipe.student.provenance import FOLDER, ModelName, Origins, Provenance, provenance_of, read_provenance
 from cachepipe.student.run import student_spec
 from cachepipe.student.tokenizer import cached_tokenizer
@@ -115,7 +116,9 @@ def _write_latest(run: Run, folder: Path) -> int:
     checkpoints = Checkpoints(run.path, run.record["identity"], DistContext(CPU))
     student = None
     for path, state in _sound_first(run, checkpoints):
-        student = student or build_student(_student_spec(run), CPU)
+        if student is None:
+            student = build_student(_student_spec(run), CPU)
+            materialize(student.model, CPU)
         model = student.model
         trainable = {
             f"weight/model.{name}": each.detach() for name, each in model.named_parameters() if each.requires_grad
@@ -128,7 +131,7 @@ def _write_latest(run: Run, folder: Path) -> int:
             log.warning("%s gives logits that are not finite, so it is passed over.", path)
             continue
         folder.mkdir()
-        write_student(student, gather_weights(model, keep=True), folder)
+        write_student(student, {name: lazy_copy(weight) for name, weight in model.state_dict().items()}, folder)
         spec = student.spec
         del student, model, trainable  # the check must not hold the model a second time
         check_student(spec, folder, run.probe, expected, TOLERANCES["bf16" if half else "fp32"])

@@ -3,7 +3,7 @@
 import copy
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,8 @@ from cachepipe.config.recipe import required
 from cachepipe.config.teacher import ModelSettings
 from cachepipe.errors import CachepipeError, InputError, first_line, import_extra
 from cachepipe.models.devices import is_out_of_memory
+from cachepipe.models.lazy import lazy_parameters
+from cachepipe.models.weight_files import find_weight_files, open_weights
 
 log = logging.getLogger(__name__)
 Model = Any  # a transformers model; their classes share too little to be typed more closely
@@ -131,13 +133,13 @@ class ModelSource:
         paths = [*self.folder.glob("*.safetensors"), *self.folder.glob("*model*.bin")] if self.folder else []
         return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
 
-    def generation_config(self) -> Any:
-        """Load the model's generation config, or return an empty one if it has none."""
+    def generation_config(self, default: Any = None) -> Any:
+        """Load the model's generation config. If it has none, return `default` or an empty one."""
         with suppress(OSError):  # a folder with only a tokenizer has none
             return transformers.GenerationConfig.from_pretrained(
                 self._location, revision=self.settings.revision or "main"
             )
-        return transformers.GenerationConfig()
+        return default or transformers.GenerationConfig()
 
     def has_tokenizer(self) -> bool:
         """Say whether the settings name a tokenizer or the model's folder holds one. A Hub model is assumed to."""
@@ -163,10 +165,52 @@ class ModelSource:
         with torch.device("meta"):
             return self.random(torch.float32)
 
+    def without_weights(self, dtype: torch.dtype) -> Model:
+        """Build a new model on the meta device, with its adapter if it has one."""
+        with torch.device("meta"):
+            model = self.random(dtype)
+            if self.adapter_base:
+                peft = import_extra("peft", extra="lora")
+                model.add_adapter(peft.PeftConfig.from_pretrained(self._location, revision=self.revision))
+        return model
+
     def random(self, dtype: torch.dtype) -> Model:
         """Build the model from its config, with random weights, in eval mode."""
         with self._explain_errors():
             return self._auto_class().from_config(copy.deepcopy(self.config), dtype=dtype, **self._options()).eval()
+
+    def random_lazily(self, dtype: torch.dtype) -> Model:
+        """Build the model that `random` would, with weights that take no memory until they are read."""
+        random_state = torch.get_rng_state()
+        with self._or_whole(), lazy_parameters():
+            return self.random(dtype)
+        torch.set_rng_state(random_state)
+        return self.random(dtype)
+
+    def load_lazily(self, dtype: torch.dtype) -> Model:
+        """Return the model that `load` would, with weights that stay in their files until they are read.
+
+        An adapter, a quantised model and one that is not in safetensors are loaded whole.
+        """
+        transformers.utils.logging.disable_progress_bar()
+        is_plain = not (self.adapter_base or getattr(self.config, "quantization_config", None))
+        with self._or_whole():
+            with self._explain_errors():
+                files = find_weight_files(self._location, self.revision) if is_plain else []
+            if files:
+                model, loading_info = type(self.meta_model).from_pretrained(
+                    None,
+                    config=copy.deepcopy(self.meta_model.config),
+                    state_dict={name: weight for path in files for name, weight in open_weights(path).items()},
+                    dtype=dtype,
+                    attn_implementation=self.settings.attention,
+                    output_loading_info=True,
+                )
+                model.name_or_path = model.config.name_or_path = self._location
+                model.generation_config = self.generation_config(model.generation_config)
+                if not loading_info["missing_keys"]:
+                    return self._checked(model, ())
+        return self.load(dtype)
 
     def load(self, dtype: torch.dtype | Literal["auto"], **device_options: Any) -> Model:
         """Load the model with its weights, in eval mode, and refuse it if any weight is missing.
@@ -183,7 +227,10 @@ class ModelSource:
                 **self._options(),
                 **device_options,
             )
-        if missing := sorted(loading_info["missing_keys"]):
+        return self._checked(model, loading_info["missing_keys"])
+
+    def _checked(self, model: Model, missing_keys: Iterable[str]) -> Model:
+        if missing := sorted(missing_keys):
             if self.adapter_base and any("lora_" in name for name in missing):
                 raise unsupported_adapter(self.name)
             raise InputError(
@@ -193,6 +240,14 @@ class ModelSource:
         if model.config.model_type != self.config.model_type:
             log.info("Only the text model of %s is loaded, and only that is saved.", self.name)
         return model.eval()
+
+    @contextmanager
+    def _or_whole(self) -> Iterator[None]:
+        """Let the caller go on to the plain way of loading, which also explains what is wrong with bad files."""
+        try:
+            yield
+        except Exception as error:
+            log.debug("%s is loaded whole: %s", self.name, first_line(error))
 
     @property
     def _location(self) -> str:
@@ -266,8 +321,7 @@ def _explain_errors(what: str, name: str, role: str) -> Iterator[None]:
         if is_out_of_memory(error):
             fix = "teacher.devices_per_worker or teacher.cpu_memory" if role == "teacher" else 'train.parallel = "fsdp"'
             raise CachepipeError(f"{name} does not fit in memory. Set {fix}.") from error
-        # transformers raises the same classes of error for a bad attention setting as for a missing model.
-        is_lookup_error = isinstance(error, OSError | ValueError) and "attn" not in str(error)
+        is_lookup_error = isinstance(error, OSError) or "repo id" in str(error).lower()
         if "trust_remote_code" in str(error):
             advice = f"It comes with its own code. If you trust it, set {role}.trust_remote_code = true."
         elif is_lookup_error and not Path(name).expanduser().exists():

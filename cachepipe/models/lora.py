@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from cachepipe.config.student import LoraSettings
 from cachepipe.errors import InputError, first_line, import_extra
 from cachepipe.models.introspection import linear_layers
+from cachepipe.models.lazy import read
 from cachepipe.models.loading import Model, unsupported_adapter
 
 
@@ -84,7 +85,7 @@ def save_adapter(config: Any, weights: dict[str, Tensor], folder: Path, base: st
     config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
     config.save_pretrained(folder)
     adapters = {
-        f"base_model.model.{name.replace('.default.', '.')}": weight.contiguous()
+        f"base_model.model.{name.replace('.default.', '.')}": read(weight)
         for name, weight in weights.items()
         if ".lora_" in name
     }

@@ -1,6 +1,5 @@
 """Write a model as a folder that `from_pretrained` loads, and check that the folder holds the same model."""
 
-import gc
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from cachepipe.models.generation import eos_token_ids
 from cachepipe.models.loading import Model, ModelSource
 from cachepipe.models.outputs import logit_error, mean_kl, plain_logits, portable_attention
 
-_LARGE_MODEL_BYTES = 2**28
+LARGE_MODEL_BYTES = 2**26
 
 
 class BadExportError(CachepipeError):
@@ -89,19 +88,17 @@ def _older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
 def check_folder(folder: Path, input_ids: Tensor, expected: Tensor, tolerance: float, settings: ModelSettings) -> float:
     """Load a folder as a user would, and require its logits on `input_ids` to be `expected`. Returns their KL.
 
-    The model is loaded on the CPU in the dtype in which it is stored. Its weights then stay in their memory-mapped
-    files, so the check holds no copy of them.
+    The model runs on the CPU in the dtype in which it is stored. A large one is read a weight at a time.
     """
     attention = portable_attention(settings.attention)
     source = ModelSource(
         str(folder), "student", ModelSettings(trust_remote_code=settings.trust_remote_code, attention=attention)
     )
-    if sum(path.stat().st_size for path in folder.iterdir()) > _LARGE_MODEL_BYTES:
-        gc.collect()  # a reference cycle may still hold the writer's copy
+    is_large = sum(path.stat().st_size for path in folder.iterdir()) > LARGE_MODEL_BYTES
     try:
         source.tokenizer()
         with torch.random.fork_rng(devices=[]):
-            found = plain_logits(source.load("auto"), input_ids)
+            found = plain_logits(source.load_lazily(source.config.dtype) if is_large else source.load("auto"), input_ids)
     except Exception as error:
         raise BadExportError(f"it does not load and run ({first_line(error.__cause__ or error)})") from error
     return check_logits(found, expected, tolerance)

@@ -1,4 +1,8 @@
-"""Prune, grow and reset a model's blocks, and select its parameters by name."""
+"""Prune, grow and reset a model's blocks, and select its parameters by name.
+
+Each change is a new config and a map from new names to old weights, so it reads no lazy weight. Its check is a forward
+pass, which reads them all, one at a time. One process is enough for that: the others pass `check=False`.
+"""
 
 import copy
 import math
@@ -35,7 +39,7 @@ _OUTPUT_NORMS = (
 )
 
 
-def keep_layers(model: Model, layers: list[int]) -> Model:
+def keep_layers(model: Model, layers: list[int], *, check: bool = True) -> Model:
     """Return a model with only these blocks, after checking that it equals `model` with the others skipped.
 
     It shares its weights with `model`.
@@ -44,6 +48,8 @@ def keep_layers(model: Model, layers: list[int]) -> Model:
     if layers != sorted(set(layers)):
         raise InputError("student.keep_layers: list each block once, in rising order.")
     pruned = _restack(model, layers)
+    if not check:
+        return pruned
     with ExitStack() as hooks:
         for index, block in enumerate(blocks(model)):
             if index not in layers:
@@ -71,7 +77,7 @@ def _skip(block: nn.Module, hooks: ExitStack) -> None:
     hooks.enter_context(block.register_forward_hook(pass_on))
 
 
-def grow(model: Model, depth: int) -> Model:
+def grow(model: Model, depth: int, *, check: bool = True) -> Model:
     """Return a model with `depth` blocks that gives the same logits as `model`, and shares its weights.
 
     The new blocks are copies of the last ones, reset to the identity. They continue the model's pattern of block kinds,
@@ -85,15 +91,14 @@ def grow(model: Model, depth: int) -> Model:
     # Copy whole periods from the end: as many as the new blocks need, or all that there are, over and over.
     span = period * min(math.ceil(added / period), periodic_blocks // period)
     copied = [before - span + index % span for index in range(added)]
-    expected = _probe_logits(model)
-    grown = reset_layers(_restack(model, [*range(before), *copied]), list(range(before, depth)))
-    if not torch.allclose(_probe_logits(grown), expected, rtol=1e-4, atol=1e-4):
+    grown = reset_layers(_restack(model, [*range(before), *copied]), list(range(before, depth)), check=check)
+    if check and not torch.allclose(_probe_logits(grown), _probe_logits(model), rtol=1e-4, atol=1e-4):
         raise InputError(f"Growing a {model.config.model_type} model changes its logits, so it is not supported.")
     return grown
 
 
 @torch.no_grad()
-def reset_layers(model: Model, layers: list[int]) -> Model:
+def reset_layers(model: Model, layers: list[int], *, check: bool = True) -> Model:
     """Make these blocks the identity, in place, and check with a forward pass that they are.
 
     Only a block's output to the residual stream is zeroed. The rest keeps its weights, so that gradients reach it.
@@ -109,7 +114,8 @@ def reset_layers(model: Model, layers: list[int]) -> Model:
         for block in (blocks(model)[index] for index in layers):
             _zero_output(block)
             hooks.enter_context(block.register_forward_hook(compare, with_kwargs=True))
-        _probe_logits(model)
+        if check:
+            _probe_logits(model)
     if not all(unchanged):
         raise InputError(f"A block of a {model.config.model_type} model cannot be made the identity.")
     return model
@@ -121,7 +127,8 @@ def _zero_output(block: nn.Module) -> None:
         if all(hasattr(block, name) for name in names):
             for norm in (getattr(block, name) for name in names):
                 norm.weight.zero_()
-                if norm(torch.ones_like(norm.weight)[None]).any():  # Gemma's gain is 1 + weight
+                # Gemma's gain is 1 + weight.
+                if not norm.weight.is_meta and norm(torch.ones(norm.weight.shape, dtype=norm.weight.dtype)[None]).any():
                     norm.weight.fill_(-1)
             return
     for name, parameter in block.named_parameters():

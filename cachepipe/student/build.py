@@ -3,10 +3,9 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from cachepipe.config.recipe import required
 from cachepipe.config.student import LoraSettings, StudentSettings
@@ -15,11 +14,14 @@ from cachepipe.errors import InputError
 from cachepipe.models import surgery
 from cachepipe.models.devices import compute_dtype
 from cachepipe.models.introspection import blocks, text_parameters
+from cachepipe.models.lazy import materialize
 from cachepipe.models.loading import Model, ModelSource, explain_model_errors
-from cachepipe.models.lora import add_lora, loaded_lora, merged_weights
+from cachepipe.models.lora import add_lora, base_weights, loaded_lora, merged_weights
 from cachepipe.models.quantize import fake_quantize, unquantized_share
 
 log = logging.getLogger(__name__)
+# Whether layer surgery is checked by running the model. With "none" it is on the meta device, and needs only a config.
+Weights = Literal["checked", "unchecked", "none"]
 
 
 @dataclass(frozen=True)
@@ -48,46 +50,48 @@ class Student:
     spec: StudentSpec
     model: Model
     adapter: Adapter | None = None
-    new_parameters: frozenset[nn.Parameter] = frozenset()  # those of grown and reset blocks
+    new_parameters: frozenset[str] = frozenset()  # the names of those of grown and reset blocks
 
 
 def student_source(settings: StudentSettings) -> ModelSource:
     return ModelSource(required(settings.model, "--student", "student.model"), "student", settings)
 
 
-def build_student(spec: StudentSpec, device: torch.device) -> Student:
-    """Load the student on the CPU and change it as the recipe says, in the same way on every rank.
+def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "checked") -> Student:
+    """Open the student and change it as the recipe says, in the same way on every rank.
 
-    `device` is where it will run. If it computes in bf16 there, a LoRA student's fixed weights are bf16.
+    Its weights are lazy, and stay in their files until `parallelize` or `materialize` reads them. `device` is where it
+    will run. If it computes in bf16 there, a LoRA student's fixed weights are bf16.
     """
-    source, settings = spec.source, spec.settings
+    source, settings, check = spec.source, spec.settings, weights == "checked"
     if getattr(source.config, "quantization_config", None):
         raise InputError(f"{source.name} is quantised. Start from the model with plain weights, and add --quantize.")
     torch.manual_seed(spec.seed)
     dtype = compute_dtype(settings.dtype, device) if spec.lora.rank and not settings.quantize else torch.float32
-    model = source.random(dtype) if settings.random_init else source.load(dtype)
+    if weights == "none":
+        model = source.without_weights(dtype)
+    else:
+        model = source.random_lazily(dtype) if settings.random_init else source.load_lazily(dtype)
     with explain_model_errors(source.name, "be changed as these settings ask"):
-        model, adapter = _take_adapter(model, spec)
+        model, adapter = _take_adapter(model, spec, on_meta=weights == "none")
         if settings.keep_layers:
-            model = surgery.keep_layers(model, settings.keep_layers)
+            model = surgery.keep_layers(model, settings.keep_layers, check=check)
         depth = len(blocks(model))
         if settings.grow_to:
-            model = surgery.grow(model, settings.grow_to)
+            model = surgery.grow(model, settings.grow_to, check=check)
         if settings.reset_layers:
-            model = surgery.reset_layers(model, settings.reset_layers)
+            model = surgery.reset_layers(model, settings.reset_layers, check=check)
         if settings.quantize:
             model = fake_quantize(model, settings)
-            if share := unquantized_share(model, settings):
+            if check and (share := unquantized_share(model, settings)):
                 log.warning("%.0f%% of the blocks' matrices are not linear layers, and stay unquantised.", 100 * share)
         if spec.lora.rank and not adapter:
             own_base = settings.changes() or settings.trainable or source.adapter_base
             adapter = Adapter(add_lora(model, spec.lora), None if own_base else source, source.file_stamps())
     _choose_trainable(model, spec, adapted=adapter is not None)
-    if device.type == "cpu":  # loaded weights are views of their files, and would follow any change to those
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()
     new_blocks = [blocks(model)[index] for index in (*range(depth, len(blocks(model))), *settings.reset_layers)]
-    return Student(spec, model, adapter, frozenset(weight for block in new_blocks for weight in block.parameters()))
+    new_weights = {weight for block in new_blocks for weight in block.parameters()}
+    return Student(spec, model, adapter, frozenset(name for name, each in model.named_parameters() if each in new_weights))
 
 
 def load_for_inference(spec: StudentSpec, dtype: torch.dtype, device: torch.device) -> Model:
@@ -95,14 +99,15 @@ def load_for_inference(spec: StudentSpec, dtype: torch.dtype, device: torch.devi
     if not spec.settings.changes():
         return spec.source.load(dtype, device_map=device)
     settings = spec.settings.model_copy(update={"trainable": [], "frozen": []})
-    model = build_student(replace(spec, settings=settings, lora=LoraSettings()), device).model.to(device)
+    model = build_student(replace(spec, settings=settings, lora=LoraSettings()), device).model
     if not settings.quantize:  # that must round the fp32 weights, as the export will
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
+    materialize(model, device)
     return model
 
 
-def _take_adapter(model: Model, spec: StudentSpec) -> tuple[Model, Adapter | None]:
+def _take_adapter(model: Model, spec: StudentSpec, *, on_meta: bool) -> tuple[Model, Adapter | None]:
     """If the student is a LoRA adapter, go on training it. If the settings ask for more than that, merge it first."""
     source, settings = spec.source, spec.settings
     if not source.adapter_base or settings.random_init:
@@ -110,7 +115,8 @@ def _take_adapter(model: Model, spec: StudentSpec) -> tuple[Model, Adapter | Non
     config = loaded_lora(model, source.name)
     if settings.changes() or settings.trainable or spec.lora not in (LoraSettings(), LoraSettings(rank=config.r)):
         log.info("The adapter %s is merged into its base, since the settings change the model.", source.name)
-        return surgery.rebuild(model, model.config, merged_weights(model, model.state_dict())), None
+        weights = base_weights(model.state_dict()) if on_meta else merged_weights(model, model.state_dict())
+        return surgery.rebuild(model, model.config, weights), None
     log.info("%s is a LoRA adapter of rank %d, which is trained further.", source.name, config.r)
     if source.adapter_base == str(source.folder):
         return model, Adapter(config, None)

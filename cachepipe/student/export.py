@@ -11,35 +11,21 @@ import torch
 from torch import Tensor
 
 from cachepipe.errors import first_line
-from cachepipe.models.loading import Model
 from cachepipe.models.lora import base_weights, merged_weights, save_adapter
 from cachepipe.models.quantize import save_quantized
 from cachepipe.models.saving import BadExportError, check_folder, complete_folder, save_tokenizer_files
 from cachepipe.models.surgery import rebuild
+from cachepipe.models.weight_files import save_model
 from cachepipe.student.build import Student, StudentSpec
-from cachepipe.training.parallel import full_tensor
 
 log = logging.getLogger(__name__)
 
 
-def gather_weights(model: Model, *, keep: bool) -> dict[str, Tensor]:
-    """Return the model's state dict, whole. All ranks must call this, and those without `keep` get an empty one.
-
-    Sharded weights are gathered on the CPU. Others are not copied.
-    """
-    weights: dict[str, Tensor] = {}
-    gathered: dict[int, Tensor] = {}  # tied weights stay one tensor
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) not in gathered:
-            whole = full_tensor(tensor.detach())
-            sharded = hasattr(tensor, "full_tensor")
-            gathered[id(tensor)] = tensor if not keep else whole.cpu() if sharded else whole
-        weights[name] = gathered[id(tensor)]
-    return weights if keep else {}
-
-
 def write_student(student: Student, weights: dict[str, Tensor], folder: Path) -> None:
-    """Write the student in fp32, with its tokenizer and any adapter. `weights` is its whole state dict."""
+    """Write the student in fp32, with its tokenizer and any adapter. `weights` is its whole state dict.
+
+    They should be lazy: then only one of them at a time is converted, merged or copied to the host.
+    """
     spec, adapter = student.spec, student.adapter
     if adapter is None:
         _write_model(student, weights, folder)
@@ -68,7 +54,7 @@ def check_student(spec: StudentSpec, folder: Path, input_ids: Tensor, expected: 
 
 
 def _write_model(student: Student, weights: dict[str, Tensor], folder: Path) -> None:
-    """Write a plain model with these weights. It is a new one, without what training has added to the student."""
+    """Write a plain model with these weights. Its modules are new, without what training has added to the student."""
     spec, config = student.spec, copy.deepcopy(student.model.config)
     for part in (config, config.get_text_config(decoder=True)):
         part.dtype = torch.float32
@@ -78,7 +64,7 @@ def _write_model(student: Student, weights: dict[str, Tensor], folder: Path) -> 
         if spec.settings.quantize:
             save_quantized(model, spec.settings, folder)
         else:
-            model.save_pretrained(folder)
+            save_model(model, folder)
     except (ValueError, RuntimeError, TypeError, KeyError, AttributeError) as error:
         raise BadExportError(f"transformers cannot write it ({first_line(error)})") from error
     complete_folder(folder, model, spec.tokenizer, spec.turn_end_ids)

@@ -26,7 +26,7 @@ from cachepipe.models.loading import explain_model_errors
 from cachepipe.models.lora import set_lora_dropout
 from cachepipe.models.outputs import TOLERANCES, plain_logits
 from cachepipe.student.build import Student
-from cachepipe.student.export import check_student, gather_weights, write_student
+from cachepipe.student.export import check_student, write_student
 from cachepipe.student.loss_spec import LossSpec
 from cachepipe.targets import ExactTargets, Targets
 from cachepipe.tensors import move
@@ -69,7 +69,7 @@ class DistillObjective(Objective):
         )
         self.hidden_layers = [{pair.teacher for pair in spec.layer_pairs} for spec in loss_specs]
         self.skip_first, self.best_metric = settings.skip_first, best_metric
-        self.new_parameters = {name for name, weight in self.named_parameters() if weight in student.new_parameters}
+        self.new_parameters = {f"model.{name}" for name in student.new_parameters}
         # Fake quantisation must round the fp32 weights, as the export will.
         self.gather_dtype = None if student.spec.settings.quantize or self.dtype == torch.float32 else self.dtype
 
@@ -209,8 +209,8 @@ class DistillObjective(Objective):
         with self.backbone.own_attention(), precision, torch.compiler.set_stance("force_eager"):
             return plain_logits(self.model, input_ids)
 
-    def gather_weights(self, *, keep: bool) -> dict[str, Tensor]:
-        return gather_weights(self.model, keep=keep)
+    def exported_weights(self) -> dict[str, Tensor]:
+        return dict(self.model.state_dict())
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
         with self.backbone.own_attention():  # ours must not enter the config

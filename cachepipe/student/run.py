@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.config.recipe import Recipe, recipe_toml, required
@@ -114,9 +112,10 @@ def distillation_job(
 
 
 def _build_objective(
-    student: StudentSpec, specs: list[LossSpec], loss: LossSettings, best_metric: str, device: torch.device
+    student: StudentSpec, specs: list[LossSpec], loss: LossSettings, best_metric: str, dist: DistContext
 ) -> DistillObjective:
-    return DistillObjective(build_student(student, device), specs, loss, device, best_metric)
+    built = build_student(student, dist.device, "checked" if dist.is_main else "unchecked")
+    return DistillObjective(built, specs, loss, dist.device, best_metric)
 
 
 def _check_combination(settings: TrainSettings) -> None:

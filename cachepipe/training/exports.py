@@ -20,7 +20,7 @@ from cachepipe.models.saving import BadExportError
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.folder import set_aside
 from cachepipe.training.objective import Objective
-from cachepipe.training.parallel import reshard
+from cachepipe.training.parallel import reshard, with_whole_tensors
 
 log = logging.getLogger(__name__)
 BEST = "best.json"
@@ -97,13 +97,11 @@ class Exports:
     def _export(self, publish: Callable[[], None], *, step: int) -> None:
         """Write the model in the temporary folder, check it, and then call `publish`."""
         input_ids, outputs = self.outputs()
-        weights = self._objective.gather_weights(keep=self._dist.is_main)
 
-        def write() -> None:
+        def write(weights: dict[str, Tensor]) -> None:
             try:
                 with writing_folder(self._tmp):
                     self._objective.export(weights, self._tmp)
-                    weights.clear()  # the check must not hold the model a second time
                     self._objective.check_export(self._tmp, input_ids, outputs)
                     publish()
             except BadExportError as error:
@@ -114,7 +112,7 @@ class Exports:
                     "Choose other settings or another model."
                 ) from None
 
-        self._dist.on_main(write)
+        with_whole_tensors(self._objective.exported_weights(), write, self._dist)
 
     def _link_best(self) -> bool:
         try:

@@ -65,12 +65,12 @@ class Objective(nn.Module, ABC):
         """What the model makes of one document, on the CPU. Its export must give the same. All ranks call this."""
 
     @abstractmethod
-    def gather_weights(self, *, keep: bool) -> dict[str, Tensor]:
-        """The model's whole weights, for `export`. All ranks call this, and only the one that writes keeps them."""
+    def exported_weights(self) -> dict[str, Tensor]:
+        """The tensors that `export` needs, by name. They may be sharded."""
 
     @abstractmethod
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
-        """Write the model into an empty folder."""
+        """Write the model into an empty folder. `weights` are lazy tensors, which are gathered as they are read."""
 
     @abstractmethod
     def check_export(self, folder: Path, input_ids: Tensor, outputs: Tensor) -> None:

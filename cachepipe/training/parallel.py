@@ -1,24 +1,26 @@
 """Putting the objective on its devices: alone, copied by DDP, or sharded by FSDP2."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from cachepipe.config.student import TrainSettings
+from cachepipe.models.lazy import lazy_tensor, materialize, read, replace_weights
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.objective import Objective
 
 
 def parallelize(objective: Objective, settings: TrainSettings, dist: DistContext) -> nn.Module:
-    """Shard or move the objective, then compile and checkpoint its blocks.
+    """Load the objective's weights, or this rank's shard of them, then compile and checkpoint its blocks.
 
     Returns the module to call for training, whose gradients come out averaged over the ranks.
     """
@@ -26,15 +28,7 @@ def parallelize(objective: Objective, settings: TrainSettings, dist: DistContext
     if dist.device.type == "cuda":
         torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
     sharded = dist.world_size > 1 and settings.parallel == "fsdp"
-    if sharded:
-        policy = MixedPrecisionPolicy(objective.gather_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        options: dict[str, Any] = {"mesh": init_device_mesh(dist.device.type, (dist.world_size,)), "mp_policy": policy}
-        for module in (*blocks, objective):  # embeddings and the lm_head, which may be tied, stay with the root
-            fully_shard(module, **options)
-        for method in ("prepare", "eval_step", "generate_replies", "outputs"):
-            register_fsdp_forward_method(objective, method)
-    else:
-        objective.to(dist.device)
+    dist.together(partial(load_shard, objective, dist) if sharded else partial(materialize, objective, dist.device))
     objective.prepare()
     reshard(objective)
     for block in blocks:
@@ -50,6 +44,27 @@ def parallelize(objective: Objective, settings: TrainSettings, dist: DistContext
     )
 
 
+def load_shard(objective: Objective, dist: DistContext) -> None:
+    """Shard the objective on the meta device, and then read this rank's rows of each weight."""
+    weights = dict(objective.named_parameters())
+    buffers = {name: read(buffer) for name, buffer in objective.named_buffers(remove_duplicate=False)}
+    replace_weights(objective, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    policy = MixedPrecisionPolicy(objective.gather_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    options: dict[str, Any] = {"mesh": init_device_mesh(dist.device.type, (dist.world_size,)), "mp_policy": policy}
+    for module in (*objective.blocks(), objective):  # embeddings and the lm_head, which may be tied, stay with the root
+        fully_shard(module, **options)
+    for method in ("prepare", "eval_step", "generate_replies", "outputs"):
+        register_fsdp_forward_method(objective, method)
+    objective.to_empty(device=dist.device)
+    with torch.no_grad():
+        for name, buffer in buffers.items():
+            objective.get_buffer(name).copy_(buffer)
+        for name, shard in objective.named_parameters():
+            assert isinstance(shard, DTensor)
+            rows = -(-len(shard) // dist.world_size)  # FSDP splits as `torch.chunk` does
+            shard.to_local().copy_(read(weights[name], slice(dist.rank * rows, (dist.rank + 1) * rows)))
+
+
 @contextmanager
 def gradient_sync(module: nn.Module, *, enabled: bool) -> Iterator[None]:
     """Let DDP exchange gradients only where `enabled`. FSDP always does, so as never to hold them whole."""
@@ -63,10 +78,38 @@ def reshard(objective: nn.Module) -> None:
         objective.reshard()
 
 
-def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Gather a sharded tensor, which every rank must then do. Any other tensor is returned as it is."""
-    gathered: torch.Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return gathered
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def with_whole_tensors(tensors: dict[str, Tensor], use: Callable[[dict[str, Tensor]], None], dist: DistContext) -> None:
+    """Call `use` on rank 0, with lazy tensors in place of these, which may be sharded. All ranks call this.
+
+    Whenever rank 0 reads one, it names it to the others and they gather it together. So no rank holds more than one.
+    """
+
+    @lru_cache(1)  # fused experts are read a few rows at a time
+    def whole(name: str) -> Tensor:
+        if isinstance(tensors[name], DTensor):
+            dist.gather(name)
+        return full_tensor(tensors[name])
+
+    def lazily(name: str) -> Tensor:
+        return lazy_tensor(tensors[name].shape, tensors[name].dtype, lambda rows: read(whole(name), rows))
+
+    def use_or_serve() -> None:
+        if not dist.is_main:
+            while name := dist.gather("")[0]:
+                full_tensor(tensors[name])
+            return
+        try:
+            use({name: lazily(name) for name in tensors})
+        finally:
+            whole.cache_clear()
+            dist.gather("")
+
+    dist.together(use_or_serve)
 
 
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -49,7 +49,7 @@ class TrainJob:
 
     name: str  # of the model, for messages
     folder: RunFolder
-    build_objective: Callable[[torch.device], Objective]
+    build_objective: Callable[[DistContext], Objective]
     build_loader: Callable[[Objective, Collator, DistContext], DataLoader]
     write_provenance: Callable[[Path, torch.device], None]  # into the run's folder, at each start
     train: TrainSettings
@@ -126,7 +126,7 @@ class Trainer:
 
     def __init__(self, job: TrainJob, dist: DistContext) -> None:
         self.job, self.dist = job, dist
-        self.objective = job.build_objective(dist.device)
+        self.objective = dist.together(partial(job.build_objective, dist))
         self.sizes = self.objective.parameter_counts()
         with explain_out_of_memory(
             f"{job.name} and its optimiser do not fit on {dist.device}. "

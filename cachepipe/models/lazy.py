@@ -1,0 +1,189 @@
+"""Weights that take no memory until they are read, and of which a rank can read just its own rows.
+
+A `LazyTensor` is a meta tensor together with a function that gives its values. Operations on such tensors are only
+noted. So transformers can rename, stack and tie them while it loads a model, and layer surgery can copy and zero them.
+An operation with a real tensor reads what it needs and drops it, so a forward pass holds one weight at a time.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+ALL = slice(None)
+ReadRows = Callable[[slice], Tensor]  # gives a new CPU tensor with those rows
+_OVERWRITING = (aten.normal_, aten.uniform_, aten.zero_, aten.fill_, aten.copy_)
+
+
+@dataclass
+class _Storage:
+    """The values of a contiguous tensor, shared by its views. An operation in place replaces `read`."""
+
+    shape: Sequence[int]
+    read: ReadRows
+
+
+class LazyTensor(Tensor):
+    """A CPU tensor whose values are computed each time that they are read."""
+
+    _meta: Tensor  # its size, strides and offset within the storage
+    _values: _Storage
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, meta: Tensor, values: _Storage) -> "LazyTensor":
+        self = Tensor._make_wrapper_subclass(
+            cls, meta.shape, strides=meta.stride(), storage_offset=meta.storage_offset(), dtype=meta.dtype, device="cpu"
+        )
+        assert isinstance(self, LazyTensor)
+        self._meta, self._values = meta, values
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"LazyTensor({list(self.shape)}, {self.dtype})"
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        other = lazy_copy(other)
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self._meta, self._values = other._meta, other._values
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view and func is not aten.view.dtype:
+            views = func(args[0]._meta, *args[1:], **kwargs)
+            return tree_map_only(Tensor, lambda view: LazyTensor(view, args[0]._values), views)
+        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), LazyTensor):
+            return _note_change(func, args, kwargs)
+        result = _result_on_meta(func, args, kwargs)
+        if result is None:
+            return _call(func, args, kwargs)
+        args = tree_map_only(LazyTensor, lazy_copy, args)
+        return lazy_tensor(result.shape, result.dtype, _rows_of_result(func, args, kwargs, result.ndim))
+
+
+def lazy_tensor(shape: Sequence[int], dtype: torch.dtype, read_rows: ReadRows) -> LazyTensor:
+    return LazyTensor(torch.empty(shape, dtype=dtype, device="meta"), _Storage(shape, read_rows))
+
+
+def lazy_copy(tensor: Tensor) -> LazyTensor:
+    """Return a lazy tensor with the same values. Later changes to a lazy one do not reach its copy."""
+    if isinstance(tensor, LazyTensor):
+        return LazyTensor(tensor._meta, _Storage(tensor._values.shape, tensor._values.read))
+    return lazy_tensor(tensor.shape, tensor.dtype, lambda rows: read(tensor, rows))
+
+
+def read(tensor: Tensor, rows: slice = ALL) -> Tensor:
+    """Return some rows of a tensor, lazy or not, as a new and contiguous one on the CPU."""
+    if not isinstance(tensor, LazyTensor):
+        return _rows(tensor.detach(), rows).to("cpu", copy=True, memory_format=torch.contiguous_format)
+    view, values = _rows(tensor._meta, rows), tensor._values
+    if not view.numel():
+        return torch.empty(view.shape, dtype=view.dtype)
+    # Only the rows of the storage that lie between the view's first and last element are read.
+    row_size, first = math.prod(values.shape[1:]), int(view.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    stored = values.read(slice(first // row_size, last // row_size + 1)).contiguous()
+    return stored.as_strided(view.shape, view.stride(), stored.storage_offset() + first % row_size).contiguous()
+
+
+def replace_weights(module: nn.Module, replacement: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and buffer by `replacement` of it, in place. Tied ones stay tied."""
+    done: dict[Tensor, Tensor] = {}
+    for owner in module.modules():
+        own = {"recurse": False, "remove_duplicate": False}
+        for name, old in [*owner.named_parameters("", **own), *owner.named_buffers("", **own)]:
+            if old not in done:
+                new = replacement(old)
+                done[old] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+            setattr(owner, name, done[old])
+
+
+def materialize(module: nn.Module, device: torch.device) -> None:
+    """Read a module's weights onto a device, one at a time."""
+    replace_weights(module, lambda tensor: read(tensor).to(device))
+
+
+@contextmanager
+def lazy_parameters() -> Iterator[None]:
+    """Make the parameters of new modules lazy. Their random values are those that they would have had otherwise."""
+
+    def make_lazy(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+        if isinstance(parameter, LazyTensor):
+            return parameter
+        return nn.Parameter(lazy_copy(parameter), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(make_lazy):
+        yield
+
+
+def _rows(tensor: Tensor, rows: slice) -> Tensor:
+    return tensor[rows] if tensor.ndim else tensor
+
+
+def _call(func: Any, args: Any, kwargs: Any, rows: slice = ALL) -> Any:
+    """Run an operation now, on these rows of its lazy arguments."""
+    args, kwargs = tree_map_only(LazyTensor, lambda tensor: read(tensor, rows), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _result_on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Return the shape and dtype of an operation's result, or None if the operation cannot wait."""
+    has_real = any(not isinstance(each, LazyTensor) for each in tree_leaves((args, kwargs)) if torch.is_tensor(each))
+    leaves_cpu = torch.device(kwargs.get("device") or "cpu").type != "cpu"
+    needs_values = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    if has_real or leaves_cpu or func.is_view or needs_values & set(func.tags):
+        return None
+    args, kwargs = tree_map_only(LazyTensor, lambda tensor: tensor._meta, (args, kwargs))
+    result = func(*args, **{key: value for key, value in kwargs.items() if key != "device"})
+    return result if torch.is_tensor(result) else None
+
+
+def _rows_of_result(func: Any, args: Any, kwargs: Any, ndim: int) -> ReadRows:
+    """Return the function that computes rows of an operation's result, from as few rows of its inputs as it can."""
+    along_rows = func in (aten.cat.default, aten.stack.default) and (len(args) == 1 or args[1] % ndim == 0)
+    if func is aten.stack.default and along_rows:
+        return lambda rows: torch.stack([read(part) for part in args[0][rows]])
+    if func in (aten.clone.default, aten._to_copy.default, aten.cat.default) and not along_rows:
+        return lambda rows: _call(func, args, kwargs, rows)
+    return lambda rows: _rows(_call(func, args, kwargs), rows)
+
+
+def _note_change(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """Note an operation in place, so that every later read of the tensor or its views repeats it."""
+    if "out" in kwargs or torch.Tag.inplace_view in func.tags:
+        raise NotImplementedError(f"{func} cannot change a lazy tensor")
+    target: LazyTensor = args[0]
+    others = tree_map_only(Tensor, lambda each: lazy_copy(each if isinstance(each, LazyTensor) else each.clone()), args)
+    view, values = target._meta, target._values
+    shape, before = values.shape, values.read
+    overwrites = func.overloadpacket in _OVERWRITING and view.numel() == math.prod(shape)
+    random_state = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in func.tags else None
+
+    def changed(whole: Tensor) -> Tensor:
+        part = whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset())
+        _call(func, (part, *others[1:]), kwargs)
+        return whole
+
+    def read_rows(rows: slice) -> Tensor:
+        whole = torch.empty(shape, dtype=view.dtype) if overwrites else before(ALL).contiguous()
+        with torch.random.fork_rng(devices=[], enabled=random_state is not None):
+            if random_state is not None:
+                torch.set_rng_state(random_state)
+            return _rows(changed(whole), rows)
+
+    if random_state is not None:  # the next weight must find the generator where this one leaves it
+        changed(torch.empty(shape, dtype=view.dtype))
+    values.read = read_rows
+    return target

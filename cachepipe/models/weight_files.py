@@ -1,0 +1,67 @@
+"""Open a model's safetensors files as lazy tensors, and save a model one weight at a time."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+
+from cachepipe.errors import InputError
+from cachepipe.models.lazy import lazy_tensor, read
+from cachepipe.tensor_files import TensorInfo, read_header, write_tensors
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+MAX_FILE_BYTES = 50 * 10**9  # as transformers has it
+
+
+def find_weight_files(location: str, revision: str | None) -> list[Path]:
+    """List the safetensors files of a folder or a Hub model, which is downloaded. Other formats give none."""
+    find = partial(cached_file, location, revision=revision, _raise_exceptions_for_missing_entries=False)
+    if single := find(_WEIGHTS):
+        return [Path(single)]
+    if index := find(_INDEX):
+        return [Path(name) for name in get_checkpoint_shard_files(location, index, revision=revision)[0]]
+    return []
+
+
+def open_weights(path: Path) -> dict[str, Tensor]:
+    """Return a file's tensors, of which only the header has been read."""
+    opened = path.stat()
+
+    def read_into(offset: int, buffer: memoryview) -> None:
+        with path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(buffer) != len(buffer) or path.stat().st_mtime_ns != opened.st_mtime_ns:
+                raise InputError(f"{path} changed while it was being loaded. Run again.")
+
+    def lazily(info: TensorInfo) -> Tensor:
+        return lazy_tensor(info.shape, info.dtype, lambda rows: info[rows].read(read_into))
+
+    return {name: lazily(info) for name, info in read_header(read_into, opened.st_size).items()}
+
+
+def save_model(model: Any, folder: Path) -> None:
+    """Write what `save_pretrained` would. The weights may be lazy, and only one is in memory at a time."""
+    model.save_pretrained(folder, state_dict={})  # the configs, and any code of the model's own
+    (folder / _WEIGHTS).unlink(missing_ok=True)
+    weights = model.state_dict(keep_vars=True)
+    left_out = {name for name, source in model.all_tied_weights_keys.items() if weights[name] is weights[source]}
+    left_out |= set(model._keys_to_ignore_on_save or ())
+    kept = {name: weight.detach() for name, weight in weights.items() if name not in left_out}
+    stored = revert_weight_conversion(model, kept)  # such as fused experts, which are published one by one
+    infos = {name: TensorInfo(weight.dtype, tuple(weight.shape)) for name, weight in stored.items()}
+    split = split_state_dict_into_shards_factory(
+        infos,
+        get_storage_size=lambda info: info.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=MAX_FILE_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_tensors(folder / file, {name: infos[name] for name in names}, lambda name: [read(stored[name])])
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
