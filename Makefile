@@ -48,16 +48,15 @@ bench: $(VENV)/.dev ## Speed, size and quality against baselines: [TEXT=web.json
 	$(BIN)/python -m benchmarks.speed $${TEXT:+--text "$$TEXT"} $${CHATS:+--chats "$$CHATS"} --repeats $(REPEATS)
 	$(BIN)/python -m benchmarks.loss --repeats $(REPEATS)
 	$(BIN)/python -m benchmarks.startup --repeats $(REPEATS)
+	$(BIN)/python -m benchmarks.traffic --repeats $(REPEATS)
+	$(BIN)/python -m benchmarks.memory
 	[ -z "$$CHATS" ] || $(BIN)/python -m benchmarks.rendering "$$CHATS"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.gradient "$$TEXT"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.methods size "$$TEXT"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.quality "$$TEXT"
 
-gpu-check: $(VENV)/.dev ## Run the CUDA tests and benchmarks, offline, on models built from configs
-	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU here.')"
-	HF_HUB_OFFLINE=1 CACHEPIPE_TEST_GPU=1 $(BIN)/pytest -m cuda
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.loss --tokens 8192
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed --chats-a-step 48
+gpu-check: $(VENV)/.dev ## Run the CUDA tests and benchmarks, offline, and print a report: [ARGS=--large]
+	@$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,6 +10,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -26,6 +27,27 @@ def parser(description):
 def command(*words):
     """Run a cachepipe command as a user would, and give its JSON."""
     return json.loads(subprocess.check_output([sys.executable, "-m", "cachepipe", *map(str, words), "--json"]))
+
+
+def measured_command(*words):
+    """Run a cachepipe command, and give its JSON and its peak resident bytes."""
+    # A small process in between, since a child's peak would start at the size of this one.
+    report = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    report += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    arguments = [sys.executable, "-c", report, sys.executable, "-m", "cachepipe", *map(str, words), "--json"]
+    result, peak = subprocess.check_output(arguments).splitlines()
+    return json.loads(result), 1024 * int(peak)
+
+
+def run_parts(description, parts):
+    """Run the functions that --only names, each with the options and a temporary folder."""
+    by_name, made = {part.__name__: part for part in parts}, parser(description)
+    made.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    options = made.parse_args()
+    describe(options.device)
+    for name in options.only:
+        with tempfile.TemporaryDirectory() as folder:
+            by_name[name](options, Path(folder))
 
 
 def compute_dtype(device):

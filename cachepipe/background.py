@@ -1,10 +1,12 @@
-"""Run a function on a background thread, to prefetch its result."""
+"""Run functions on background threads, to prefetch their results."""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar, TypeVarTuple
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
@@ -25,3 +27,25 @@ def in_background(function: Callable[[*Arguments], Result], *arguments: *Argumen
 
     threading.Thread(target=run, name="cachepipe-ahead", daemon=True).start()
     return future
+
+
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Yield `function(item)` for each item in order, with up to `threads` calls under way at once."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    running: deque[Future[Result]] = deque()
+    for item in items:
+        running.append(in_background(function, item))
+        if len(running) == threads:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Yield the items, each of which is made on a background thread while the one before is in use."""
+    ahead = in_background(lambda: next(items, None))
+    while (item := ahead.result()) is not None:
+        ahead = in_background(lambda: next(items, None))
+        yield item

@@ -5,7 +5,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from cachepipe.errors import CachepipeError, first_line
@@ -41,13 +41,25 @@ def replace_text(path: Path, text: str) -> None:
     replace_bytes(path, text.encode())
 
 
+def lock_file(descriptor: int, *, wait: bool = True, shared: bool = False) -> None:
+    """Lock an open file until it is closed. Without `wait`, raise BlockingIOError if another holds the lock.
+
+    Some network file systems have no locks, and there this does nothing.
+    """
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError:
+        pass
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Hold a lock on a file or a folder, which ends with the process. Some network file systems have none."""
+    """Hold a lock on a file or a folder, which ends with the process."""
     descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)  # NFS locks only what is open to write
     try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        lock_file(descriptor)
         yield
     finally:
         os.close(descriptor)

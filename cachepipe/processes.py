@@ -3,21 +3,24 @@
 import logging
 import os
 import signal
+import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
 from cachepipe.errors import CachepipeError
-from cachepipe.logs import log_to_stderr
+from cachepipe.logs import log_to_stderr, printable
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
 
 Result = TypeVar("Result")
 _GRACE_SECONDS = 10
+_to_parent: list[Connection] = []  # in a spawned worker, the pipe that takes its outcome
 
 
 def run_workers(work: Callable[[int], Result], count: int) -> Result:
@@ -48,10 +51,22 @@ def run_workers(work: Callable[[int], Result], count: int) -> Result:
     finally:
         for process in processes:
             process.terminate()
+        deadline = time.monotonic() + _GRACE_SECONDS
         for process in processes:
-            process.join(_GRACE_SECONDS)
+            process.join(max(0, deadline - time.monotonic()))
             process.kill()
             process.join()
+
+
+def abort(error: CachepipeError) -> NoReturn:
+    """Report an error and end this process at once, from any thread. It is for when the main thread is stuck."""
+    with suppress(OSError):
+        if _to_parent:
+            _to_parent[0].send(error)
+        else:
+            sys.stderr.write(printable(f"Error: {error}\n"))
+            sys.stderr.flush()
+    os._exit(error.exit_code)
 
 
 def _collect(readers: list[Connection], processes: list[Any]) -> Any:
@@ -106,6 +121,7 @@ class _Worker(Generic[Result]):
         for other, pipe in enumerate(self.pipes):
             if other != index:
                 pipe.close()
+        _to_parent.append(self.pipes[index])
         torch.set_num_threads(self.threads)
         log_to_stderr(self.level if index == 0 else logging.WARNING)
         outcome: object

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from cachepipe.errors import CachepipeError, first_line
+from cachepipe.liveness import note_progress
 from cachepipe.signals import stop_requested
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ def with_retries(operation: Callable[[], Result], *, what: str, seconds: float) 
     """
     deadline, delay = time.monotonic() + seconds, 0.25
     while True:
+        note_progress()
         try:
             return operation()
         except CachepipeError:

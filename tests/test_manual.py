@@ -15,12 +15,12 @@ from click.testing import CliRunner
 from cachepipe.cli.main import main
 from cachepipe.config.recipe import load_recipe
 from docs.generate import GENERATED
-from tests import tiny
+from tests import shapes, tiny
 from tests.commands import assignments, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HUB_MODEL = re.compile(r"(HuggingFaceTB|Qwen)/(SmolLM|Qwen)[\w.-]+")
+HUB_MODEL = re.compile(r"(HuggingFaceTB|Qwen|meta-llama)/(SmolLM|Qwen|Llama)[\w.-]+")
 
 
 def commands(text):
@@ -70,17 +70,56 @@ def test_each_recipe_runs(path, saved, workplace):
         r"/data/corpus/\*|corpus/\*\.parquet", lambda match: "chats" + ".jsonl" * ("parquet" in match[0]), text
     )
     text = re.sub(r"^(devices|devices_per_worker|device_memory) = .*$", "", text, flags=re.MULTILINE)  # they need GPUs
+    text = text.replace("/tmp/", f"{workplace}/")
     tiny.write_rows(workplace / "chats.jsonl", tiny.rows(8))
     (workplace / "pipelines").mkdir()
     (workplace / "pipelines" / path.name).write_text(text)
     short = {"log.example_tokens": 0, "rounds.rounds": 1, "rounds.prompts": 4, "sample.max_new_tokens": 2}
     for words in commands(text):
-        succeed(words + assignments(short | ({"train.steps": 1} if recipe.train.steps else {})))
+        succeed(
+            words + assignments(short | ({"train.steps": 1} if recipe.train.steps or recipe.train.max_tokens else {}))
+        )
     assert (
         (workplace / recipe.train.out / "final").is_dir()
         if recipe.train.out
         else run("inspect", recipe.cache.out)["ok"]
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "student_gpus"), [("one-node", 8), ("cluster", 32), ("large-teacher", 8)])
+def test_each_large_recipe_fits_by_its_dry_runs(name, student_gpus, saved, workplace):
+    """The models have their real shapes, and the documents their greatest length."""
+    path = ROOT / f"pipelines/{name}.toml"
+    recipe = load_recipe(path)
+    teacher, student = (
+        shapes.save_config(next(shape for shape in shapes.SHAPES if shape in model), workplace)
+        for model in (recipe.teacher.model, recipe.student.model)
+    )
+    length = recipe.data.max_length
+    data = tiny.write_rows(workplace / "long.jsonl", [{"input_ids": [5] * length, "loss_mask": [1] * length}] * 2)
+    job = {"data": data, "out": workplace / "cache", "max_length": length, "eval_fraction": 0}
+    settings = {"teacher.tokenizer": str(saved()), "storage.local_dir": str(workplace)}
+    planned = run("cache", recipe=path, teacher=teacher, dry_run=True, gpus=8, set=settings, **job)
+    assert planned["placement"]["disk_bytes"] == 0
+    run("cache", teacher=saved(), top_k=1, **job)
+    assert run("train", recipe=path, manifest=job["out"], student=student, dry_run=True, gpus=student_gpus)["fits"]
+
+
+@pytest.mark.parametrize("stage", ["cache", "train"])
+def test_the_batch_script_gives_each_node_its_cores_and_a_command_that_parses(stage, tmp_path):
+    for name, script in {"srun": 'printf "%s\\n" "$@"', "scontrol": "echo node1; echo node2"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_CPUS_ON_NODE": "96", "SLURM_NNODES": "2", "SLURM_JOB_NODELIST": "node[1-2]"}
+    command = ["bash", ROOT / "pipelines/cluster.sbatch", stage]
+    words = subprocess.check_output(command, env=slurm | {"PATH": f"{tmp_path}:/usr/bin:/bin"}, text=True).split()
+    assert words[:2] == ["--cpus-per-task", "96"]
+    if stage == "train":
+        from torch.distributed.run import parse_args
+
+        assert parse_args(words[words.index("torchrun") + 1 :]).rdzv_endpoint == "node1:29500"
+    assert words[words.index("cachepipe") + 1 :] == [stage, "--recipe", "pipelines/cluster.toml"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

@@ -2,8 +2,10 @@
 
 import json
 import random
+import shutil
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -82,6 +84,22 @@ def model(kind="llama", seed=0, **changes):
 def load(folder):
     wrapper = json.loads((folder / "config.json").read_text())["model_type"] == "llava"
     return (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM).from_pretrained(folder)
+
+
+def in_fp8(original, folder, tile):
+    """Copy a saved Llama as Qwen and DeepSeek publish their models: FP8 matrices, with a scale for each tile."""
+    weights = load_file(shutil.copytree(original, folder) / "model.safetensors")
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        tiles = weights[name].unflatten(1, (-1, tile)).unflatten(0, (-1, tile))
+        scales = tiles.abs().amax((1, 3), keepdim=True) / 448
+        weights[name] = (tiles / scales).flatten(2).flatten(0, 1).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    (folder / "model.safetensors").unlink()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    scheme = {"quant_method": "fp8", "weight_block_size": [tile, tile], "activation_scheme": "dynamic"}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": scheme}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def sentence(rng, shortest=2, longest=12):

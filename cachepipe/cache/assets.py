@@ -1,12 +1,12 @@
 """The files that a cache holds once: the tokenizer and, if it stores states, the teacher's lm_head and embeddings."""
 
 import shutil
+import threading
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -17,17 +17,7 @@ from cachepipe.cache.records import Assets, FileRecord, damaged, dump_record
 from cachepipe.cache.store.base import unique_suffix
 from cachepipe.errors import InputError
 from cachepipe.targets import LMHead
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """Write a safetensors file with the permissions of any other new file, so that other users can read the cache."""
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        save_file(tensors, path)
-    except SafetensorError as error:
-        raise OSError(f"Cannot write {path}: {error}") from error
-    path.chmod(mode)
+from cachepipe.tensor_files import TensorInfo, write_tensors
 
 
 def write_assets(
@@ -51,7 +41,8 @@ def write_assets(
 
     def put_tensors(name: str, **tensors: Tensor | None) -> FileRecord:
         present = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items() if tensor is not None}
-        save_tensors(present, scratch / name)
+        infos = {key: TensorInfo(tensor.dtype, tuple(tensor.shape)) for key, tensor in present.items()}
+        write_tensors(scratch / name, infos, lambda key: [present[key]])
         return put_file(scratch / name)
 
     try:
@@ -78,11 +69,14 @@ class LazyLMHead:
     """The teacher's output layer, which turns a cache's exact targets into logits. It is read on first use."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+        self._ledger, self._loading = ledger, threading.Lock()
+        self._loaded: LMHead | None = None
 
-    @cached_property
+    @property
     def loaded(self) -> LMHead:
-        return read_lm_head(self.ledger)
+        with self._loading:
+            self._loaded = self._loaded or read_lm_head(self._ledger)
+            return self._loaded
 
 
 def read_lm_head(ledger: Ledger) -> LMHead:

@@ -10,10 +10,12 @@ from itertools import islice
 from typing import TypeVar
 
 from cachepipe.cache import records
+from cachepipe.cache.mirror import check_size
 from cachepipe.cache.records import Assets, Commit, Counts, End, Manifest, Plan, damaged, dump_record, load_record
 from cachepipe.cache.store.base import HTTP, Store
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.errors import CachepipeError, InputError
+from cachepipe.liveness import note_progress
 from cachepipe.retries import StoreError
 from cachepipe.signals import StoppedError, stop_requested
 
@@ -118,15 +120,19 @@ class Ledger:
         return found
 
     def finish(self) -> "Ledger":
-        """Write the manifest from the commits, which must all be there, and return the finished cache's ledger."""
+        """Write the manifest from the commits, which must all be there with their files, and return the new ledger."""
         units = self.units()
         assert units is not None
         unit_documents = []
+        sizes = {name: file.size for name, file in self.store.listing("shards").items()}
 
         def counts() -> Iterator[Counts]:
             for unit, commit in enumerate(in_threads(self.find_commit, range(units), self.store)):
                 if commit is None:
                     raise CachepipeError(f"Unit {unit} of {self.store.location} is not committed. Run again.")
+                for file in commit.files():
+                    if sizes.get(file.name) != file.size:  # the listing may be older than the commit
+                        check_size(self.store.size(file.name), file, self.store)
                 unit_documents.append(commit.counts.documents)
                 yield commit.counts
 
@@ -181,6 +187,7 @@ def wait_for(look: Callable[[], Result | None], what: str, seconds: float) -> Re
     """
     start, delay, announced = time.monotonic(), 0.05, False
     while True:
+        note_progress()
         try:
             if (found := look()) is not None:
                 return found

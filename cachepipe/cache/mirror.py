@@ -1,21 +1,27 @@
 """Local, checked access to a cache's files.
 
 A remote file is downloaded into a folder of bounded size that a node's ranks share. Its copy there is named by its
-checksum, and has a lock file beside it.
+checksum, and has a lock file beside it. The folder is named after the node, since `storage.local_dir` may be on a
+network disk, where one node must not delete a file that another has mapped.
 """
 
-import fcntl
 import os
 import shutil
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from cachepipe.cache.records import FileRecord, damaged, file_checksum
-from cachepipe.cache.store.base import UNKNOWN_SIZE, Store
+from cachepipe.cache.store.base import UNKNOWN_SIZE, Store, unique_suffix
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.cache.store.remote import RemoteStore
+from cachepipe.durable import lock_file
 from cachepipe.errors import CachepipeError, DamagedCacheError
+
+_ABANDONED_SECONDS = 24 * 3600
 
 
 @contextmanager
@@ -31,23 +37,37 @@ def checked_path(store: Store, file: FileRecord, *, fresh: bool = False) -> Iter
         yield path
         return
     assert isinstance(store, RemoteStore)
-    folder = Path(store.settings.local_dir).expanduser() / "files"
+    folder = _own_folder(Path(store.settings.local_dir).expanduser() / "files")
     folder.mkdir(parents=True, exist_ok=True)
+    os.utime(folder)
     path = folder / file.checksum
     with _locked(path):
         if fresh or not _good_copy(path, file, store):
+            partial = path.with_suffix(f".{unique_suffix()}.part")  # without locks, two ranks may download at once
             try:
                 _make_room(path, file.size, store.settings.local_size)
-                try:
-                    store.download(file.name, path, limit=file.size)
-                except FileNotFoundError:
-                    path.unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    store.download(file.name, partial, limit=file.size)
+                    partial.replace(path)
                 _check(path, file, store)
             except BaseException:
+                partial.unlink(missing_ok=True)
                 _discard(path)
                 raise
         os.utime(path)
         yield path
+    _count(folder, 0, store.settings.local_size)  # copies that were locked while others came may be over the limit
+
+
+@cache
+def _own_folder(parent: Path) -> Path:
+    """Return this node's folder, after removing whatever beside it has not been used for a day."""
+    own = parent / f"node-{socket.gethostname()}"
+    for path in parent.glob("*"):
+        with suppress(OSError):
+            if path != own and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return own
 
 
 def check_size(size: int | None, file: FileRecord, store: Store) -> None:
@@ -81,7 +101,7 @@ def _locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     lock = path.with_suffix(".lock")
     while True:
         with lock.open("a") as handle:
-            fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_file(handle.fileno(), wait=wait)
             if os.fstat(handle.fileno()).st_nlink:  # otherwise it was discarded while we waited
                 yield
                 return
@@ -101,13 +121,17 @@ def _make_room(path: Path, size: int, limit: int) -> None:
     path.unlink(missing_ok=True)  # never write into a file that another process has mapped
     if size > shutil.disk_usage(path.parent).free + limit:
         raise CachepipeError(f"A file of {size} bytes does not fit in {path.parent}. Set storage.local_dir.")
-    tally = path.with_name("total")
+    path.with_suffix(".lock").write_text(str(size))
+    _count(path.parent, size, limit)
+
+
+def _count(folder: Path, size: int, limit: int) -> None:
+    tally = folder / "total"
     with _locked(tally):
-        path.with_suffix(".lock").write_text(str(size))
         total = limit + 1  # without a readable tally, force a scan
         with suppress(FileNotFoundError, ValueError):
             total = int(tally.read_text()) + size
-        tally.write_text(str(_evict(path.parent, limit) if total > limit else total))
+        tally.write_text(str(_evict(folder, limit) if total > limit else total))
 
 
 def _evict(folder: Path, limit: int) -> int:
@@ -115,6 +139,10 @@ def _evict(folder: Path, limit: int) -> int:
 
     It frees a tenth of the limit more than is needed, so that scans are rare.
     """
+    for partial in folder.glob("*.part"):  # left by a process that was killed
+        with suppress(OSError), _locked(partial.with_suffix("").with_suffix(""), wait=False):
+            if time.time() - partial.stat().st_mtime > 3600:
+                partial.unlink()
     copies = []
     for lock in folder.glob("*.lock"):
         with suppress(FileNotFoundError, ValueError):

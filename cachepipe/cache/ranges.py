@@ -1,54 +1,57 @@
-"""Read rows of a tensor from a cache's file, without loading the file and without depending on it to stay whole."""
+"""Read byte ranges of a cache's files. Nothing here checks them: their documents' own checksums do."""
 
-import math
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import pyarrow as pa
-import torch
-from torch import Tensor
 
+from cachepipe.cache.mirror import check_size, checked_path
 from cachepipe.cache.records import FileRecord, damaged
 from cachepipe.cache.store.base import Store
 from cachepipe.cache.store.local import LocalStore
+from cachepipe.cache.store.remote import RemoteStore
+from cachepipe.tensor_files import ReadInto
 
 
-class FileRanges:
-    """Reads byte ranges of a file that `checked_path` has yielded. It keeps no descriptor open.
+def open_ranges(store: Store, file: FileRecord) -> ReadInto:
+    """Return a function that reads ranges straight from the store. It keeps no descriptor open.
 
-    The copy of a remote file is memory-mapped, which outlasts its eviction. A local file is not: somebody may cut it
-    short, and touching the lost part of a mapping kills the process without a message.
+    A local file is not memory-mapped: somebody may cut it short, and touching the lost part of a mapping kills the
+    process without a message.
     """
+    if isinstance(store, RemoteStore):
+        return partial(_read_remote, store, file)
+    assert isinstance(store, LocalStore)
+    check_size(store.size(file.name), file, store)
+    path = store.path(file.name)
 
-    def __init__(self, store: Store, file: FileRecord, path: Path) -> None:
-        self._store, self._file, self._path = store, file, path
-        self._mapped = None if isinstance(store, LocalStore) else memoryview(pa.memory_map(str(path)).read_buffer())
+    def read_into(offset: int, buffer: memoryview) -> None:
+        with suppress(FileNotFoundError), path.open("rb", buffering=0) as handle:
+            handle.seek(offset)
+            while buffer and (count := handle.readinto(buffer)):
+                buffer = buffer[count:]
+        if buffer:
+            raise damaged(store.url(file.name), "was cut short or removed while it was being read")
 
-    def read(self, start: int, size: int) -> bytearray:
-        if self._mapped is not None:
-            return bytearray(self._mapped[start : start + size])
-        data = bytearray(size)
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(start)
-            if file.readinto(data) == size:
-                return data
-        raise damaged(self._store.url(self._file.name), "was cut short or removed while it was being read")
+    return read_into
 
 
-@dataclass(frozen=True)
-class StoredRows:
-    """A tensor in a file, which can be sliced by rows before it is read."""
+def open_checked(store: Store, file: FileRecord, *, fresh: bool) -> ReadInto:
+    """Check a whole file, after downloading it if it is remote, and return a function that reads ranges of it."""
+    with checked_path(store, file, fresh=fresh) as path:
+        if isinstance(store, LocalStore):
+            return open_ranges(store, file)
+        mapped = memoryview(pa.memory_map(str(path)).read_buffer()).cast("B")  # a mapping outlasts the copy's eviction
 
-    file: FileRanges
-    offset: int
-    dtype: torch.dtype
-    shape: list[int]
+    def read_into(offset: int, buffer: memoryview) -> None:
+        buffer[:] = mapped[offset : offset + len(buffer)]
 
-    def __getitem__(self, rows: slice) -> "StoredRows":
-        offset = self.offset + rows.start * math.prod(self.shape[1:]) * self.dtype.itemsize
-        return StoredRows(self.file, offset, self.dtype, [rows.stop - rows.start, *self.shape[1:]])
+    return read_into
 
-    def read(self) -> Tensor:
-        data = self.file.read(self.offset, math.prod(self.shape) * self.dtype.itemsize)
-        return (torch.frombuffer(data, dtype=self.dtype) if data else torch.empty(0, dtype=self.dtype)).view(self.shape)
+
+def _read_remote(store: RemoteStore, file: FileRecord, offset: int, buffer: memoryview) -> None:
+    data = store.read_range(file.name, offset, offset + len(buffer)) if buffer else b""
+    if data is None or len(data) != len(buffer):
+        check_size(store.size(file.name), file, store)
+        raise damaged(store.url(file.name), "changed while it was being read")
+    buffer[:] = data

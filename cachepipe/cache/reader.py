@@ -8,31 +8,34 @@ import operator
 import os
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, count, repeat
 from typing import Any, NamedTuple, SupportsIndex, overload
 
 import torch
 from torch import Tensor
 
-from cachepipe.cache import codec
+from cachepipe.background import map_ahead
+from cachepipe.cache import codec, states
 from cachepipe.cache.assets import LazyLMHead, read_embeddings, read_lm_head
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
-from cachepipe.cache.records import Commit, damaged
-from cachepipe.cache.shard import Shard
+from cachepipe.cache.records import Commit, Counts, damaged
+from cachepipe.cache.shard import Reading, Shard
+from cachepipe.cache.states import StoredStates, StoredTargets
 from cachepipe.cache.table import EncodedDocument
 from cachepipe.config.storage import StorageSettings
 from cachepipe.documents import Document, Split, Tokenized
-from cachepipe.targets import ExactTargets, LMHead, Targets
+from cachepipe.targets import ExactTargets, LMHead, SparseTargets
 
+_CPU = torch.device("cpu")
 _OPEN_UNITS = 16  # how many units a `Cache` keeps open for indexing
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Several decoded documents, back to back.
+    """Several documents, back to back. Their states stay encoded until they reach their device.
 
     `targets` has a row for each t where `loss_mask[t]` is true, as in a `Document`. The mask is false at the start of
     each document, so no target is ever paired with a state of the document before.
@@ -41,8 +44,8 @@ class Packed:
     input_ids: Tensor  # [T] int64
     loss_mask: Tensor  # [T] bool
     sources: list[str]
-    targets: Targets | None
-    hidden: dict[str, Tensor]  # layer -> [T, H]
+    targets: SparseTargets | StoredTargets | None
+    hidden: dict[str, StoredStates]  # layer -> [T, H]
 
 
 class Entry(NamedTuple):
@@ -61,9 +64,11 @@ class Entry(NamedTuple):
     def load(self, hidden_layers: Collection[str] | None = None) -> Document:
         """Decode the document, with the hidden states of `hidden_layers`, or of all stored layers if that is None."""
         packed = load_packed([self], self.shard.identity.hidden if hidden_layers is None else hidden_layers)
-        return Document(
-            packed.input_ids, packed.loss_mask, self.split, packed.sources[0], packed.targets, packed.hidden
-        )
+        targets = None if packed.targets is None else packed.targets.to(_CPU)
+        if isinstance(targets, ExactTargets):
+            targets = replace(targets, states=targets.states.float())
+        hidden = {layer: stored.decode(_CPU).float() for layer, stored in packed.hidden.items()}
+        return Document(packed.input_ids, packed.loss_mask, self.split, packed.sources[0], targets, hidden)
 
     def tokenized(self) -> Tokenized:
         """Decode only the document's tokens and loss mask."""
@@ -73,29 +78,51 @@ class Entry(NamedTuple):
 
 def entries_of(shards: Iterable[Shard]) -> list[Entry]:
     """List the documents of some shards, in order."""
-    entries = []
+    entries: list[Entry] = []
     for shard in shards:
-        columns = zip(shard.lengths.tolist(), shard.loss_tokens.tolist(), shard.held_out.tolist(), strict=True)
-        entries += [Entry(shard, number, *values) for number, values in enumerate(columns)]
+        columns = shard.lengths.tolist(), shard.loss_tokens.tolist(), shard.held_out.tolist()
+        entries += map(Entry, repeat(shard), count(), *columns)
     return entries
 
 
-def load_packed(entries: Sequence[Entry], hidden_layers: Collection[str], *, with_targets: bool = True) -> Packed:
-    """Check and decode one or more documents, with the hidden states of `hidden_layers`.
+def load_packed(
+    entries: Sequence[Entry], hidden_layers: Collection[str], *, with_targets: bool = True, pin: bool = False
+) -> Packed:
+    """Read, check and decode one or more documents, with the hidden states of `hidden_layers`.
 
-    The documents must be of one cache, and may be from any of its shards.
+    The documents must be of one cache, and may be from any of its shards. With `pin`, states are read straight into
+    the memory from which a GPU copies.
     """
-    encoded = [entry.shard.read_encoded(entry.number) for entry in entries]
+    first = entries[0].shard
+    record, names = first.identity.targets, [f"hidden.{layer}" for layer in hidden_layers]
+    names += ["targets"] * (with_targets and record.kind == "exact")
+    stored = {name: _empty_states(entries, name, pin=pin) for name in names}
+    parts = {name: each.by_document() for name, each in stored.items()}
+
+    def read(index: int) -> EncodedDocument:
+        shard, number = entries[index][:2]
+        document = shard.table.document(number)
+        for name in names:
+            shard.read_states(name, number, parts[name][index])
+        return document
+
+    threads = first.read_threads if len(entries) > 1 and (names or first.reading == "ranges") else 1
+    encoded = list(map_ahead(read, range(len(entries)), threads))
+    targets: SparseTargets | StoredTargets | None = None
     try:
         input_ids, loss_mask = _decode_tokens(entries, encoded)
-        targets = _decode_targets(entries, encoded) if with_targets else None
+        if with_targets and record.sparse:
+            frames = [each["targets"] for each in encoded]
+            targets = codec.sparse_codec(record).decode(frames, [entry.loss_tokens for entry in entries], record)
     except ValueError as error:
         *others, last = entries
         # Find the bad document: decoded alone, it raises with its own number. If none of these does, it is the last.
         for entry in others:
             load_packed([entry], (), with_targets=with_targets)
         raise damaged(last.shard.url, f"has a bad document {last.number}: {error}") from None
-    hidden = {layer: _read_states(entries, f"hidden.{layer}") for layer in hidden_layers}
+    if "targets" in stored:
+        targets = StoredTargets(stored["targets"], first.lm_head.loaded, record.temperature)
+    hidden = {layer: stored[f"hidden.{layer}"] for layer in hidden_layers}
     return Packed(input_ids, loss_mask, [each["source"] for each in encoded], targets, hidden)
 
 
@@ -109,22 +136,13 @@ def _decode_tokens(entries: Sequence[Entry], encoded: Sequence[EncodedDocument])
     return torch.from_numpy(input_ids), torch.from_numpy(loss_mask)
 
 
-def _decode_targets(entries: Sequence[Entry], encoded: Sequence[EncodedDocument]) -> Targets | None:
-    """Decode the documents' targets, by the kind and codec that the cache's plan names."""
-    record = entries[0].shard.identity.targets
-    if record.sparse:
-        frames = [each["targets"] for each in encoded]
-        return codec.sparse_codec(record).decode(frames, [entry.loss_tokens for entry in entries], record)
-    if record.kind == "exact":
-        states = _read_states(entries, "targets")
-        return ExactTargets(states, entries[0].shard.lm_head.loaded, record.temperature, record.vocab_size)
-    return None
-
-
-def _read_states(entries: Sequence[Entry], name: str) -> Tensor:
-    """Read one state of each document, and concatenate them."""
-    parts = [entry.shard.read_states(name, entry.number) for entry in entries]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _empty_states(entries: Sequence[Entry], name: str, *, pin: bool) -> StoredStates:
+    lengths = [entry.loss_tokens if name == "targets" else entry.tokens for entry in entries]
+    tensors = {}
+    for suffix, info in states.layout(entries[0].shard.identity.states()[name], sum(lengths)).items():
+        shape = info.shape if suffix in states.ROW_SUFFIXES else (len(entries), *info.shape)
+        tensors[suffix] = torch.empty(shape, dtype=info.dtype, pin_memory=pin)
+    return StoredStates(tensors, lengths)
 
 
 class UnitReader:
@@ -134,14 +152,32 @@ class UnitReader:
         self.ledger = ledger
         self._lm_head = LazyLMHead(ledger)
 
-    def shards(self, commit: Commit, *, fresh: bool = False) -> list[Shard]:
-        """Open the shards that a commit lists. With `fresh`, local copies of remote files are not trusted."""
-        return [Shard(self.ledger, record, self._lm_head, fresh=fresh) for record in commit.shards]
+    def shards(self, commit: Commit, reading: Reading = "whole") -> list[Shard]:
+        """Open the shards that a commit lists.
+
+        An index that was read by ranges has no checksum, so it must add up to the commit's counts. If it does not, or
+        if the store cannot read ranges, the files are read whole, which names a damaged one.
+        """
+        if reading == "ranges" and self.ledger.store.reads_ranges():
+            shards = [Shard(self.ledger, record, self._lm_head, reading) for record in commit.shards]
+            if index_matches(shards, commit.counts):
+                return shards
+        whole: Reading = "whole" if reading == "ranges" else reading
+        return [Shard(self.ledger, record, self._lm_head, whole) for record in commit.shards]
 
     def entries(self, unit: int) -> list[Entry] | None:
         """List a unit's documents in source order, or return None past the last unit. Waits if the cache is growing."""
         commit = self.ledger.wait_for_commit(unit)
         return None if commit is None else entries_of(self.shards(commit))
+
+
+def index_matches(shards: Sequence[Shard], counts: Counts) -> bool:
+    """Whether the indexes of a unit's shards add up to its counts."""
+    return (
+        sum(shard.lengths.sum() for shard in shards),
+        sum(shard.loss_tokens.sum() for shard in shards),
+        sum(shard.lengths[shard.held_out].sum() for shard in shards),
+    ) == (counts.tokens, counts.loss_tokens, counts.eval_tokens)
 
 
 class Cache:

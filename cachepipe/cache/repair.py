@@ -48,8 +48,8 @@ def repair(store: Store, *, min_age_seconds: float, dry_run: bool = False, force
     # The manifest goes first: it must never promise a unit that is gone.
     bad_records = list(dict.fromkeys([records.MANIFEST, *findings.bad_records])) if findings.bad_records else []
     # Listing before reading the commits means that a unit committed in between keeps its files.
-    written = store.listing("shards") | store.listing("assets") | store.listing("_tmp")
-    written = {name: when for name, when in written.items() if _CACHE_FILE.fullmatch(name)}
+    listed = store.listing("shards") | store.listing("assets") | store.listing("_tmp")
+    written = {name: file.written for name, file in listed.items() if _CACHE_FILE.fullmatch(name)}
     growing = Ledger(store, findings.ledger.plan)
 
     # Each shard's commit is asked for by name, since a listing that failed may look like an empty one.

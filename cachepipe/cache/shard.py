@@ -4,27 +4,31 @@ A shard is an Arrow table of encoded documents (table.py) and, if the cache hold
 safetensors file of states beside it (states.py).
 """
 
-import json
-from functools import cached_property
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 import xxhash
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cachepipe.cache import codec, states
-from cachepipe.cache.assets import LazyLMHead, save_tensors
+from cachepipe.cache.assets import LazyLMHead
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.mirror import checked_path
-from cachepipe.cache.ranges import FileRanges, StoredRows
-from cachepipe.cache.records import Counts, Identity, ShardRecord, damaged
-from cachepipe.cache.table import EncodedDocument, document_checksum, open_table, write_table
+from cachepipe.cache.ranges import open_checked, open_ranges
+from cachepipe.cache.records import Counts, Identity, ShardRecord, StatesRecord, damaged, file_checksum
+from cachepipe.cache.store.local import LocalStore
+from cachepipe.cache.table import EncodedDocument, Table, document_checksum, load_table, write_table
 from cachepipe.documents import Document
 from cachepipe.errors import CachepipeError, first_line
 from cachepipe.targets import ExactTargets, SparseTargets
+from cachepipe.tensor_files import ReadInto, TensorInfo, bytes_of, read_header, write_tensors
 
 MAX_DOCUMENT_TOKENS = 2**20
 ROW_OVERHEAD = 57  # bytes of the fixed columns and offsets that each document adds to the table
@@ -33,14 +37,14 @@ ROW_OVERHEAD = 57  # bytes of the fixed columns and offsets that each document a
 def shard_overhead(identity: Identity) -> int:
     """Return a close upper bound on the bytes of a shard that belong to no document."""
     stored = identity.states().values()
-    return 1850 + sum(420 + 8 * record.width if record.codec == "int8/1" else 120 for record in stored)
+    return 1850 + sum(420 + 8 * record.width if record.codec == "int8/1" else 150 for record in stored)
 
 
-def state_bytes(identity: Identity, documents: float, tokens: float, loss_tokens: float) -> float:
-    """Return the bytes that the states of so many documents and tokens take, with their checksums."""
+def state_bytes(stored: Mapping[str, StatesRecord], documents: float, tokens: float, loss_tokens: float) -> float:
+    """Return the bytes that these states of so many documents and tokens take, with their checksums."""
     return sum(
         8 * documents + states.row_bytes(record) * (loss_tokens if name == "targets" else tokens)
-        for name, record in identity.states().items()
+        for name, record in stored.items()
     )
 
 
@@ -76,7 +80,7 @@ class ShardBuilder:
             encoded["targets"] = codec.sparse_codec(self.identity.targets).encode(document.targets)
         encoded["checksum"] = document_checksum(encoded)
         size = ROW_OVERHEAD + len(document.source.encode()) + len(encoded["tokens"]) + len(encoded["targets"])
-        return encoded, size + int(state_bytes(self.identity, 1, encoded["length"], encoded["loss_tokens"]))
+        return encoded, size + int(state_bytes(self.identity.states(), 1, encoded["length"], encoded["loss_tokens"]))
 
     def add(self, document: Document, encoded: EncodedDocument, size: int) -> None:
         """Add a document, together with what `encode` returned for it."""
@@ -92,27 +96,29 @@ class ShardBuilder:
             # top mass = 1 - tail mass = -expm1(log tail mass)
             self._top_mass -= float(np.expm1(document.targets.log_tail_mass.numpy().clip(max=0), dtype=float).sum())
 
-    def write(self, stem: Path, device: torch.device | None = None) -> tuple[Path, Path | None]:
-        """Write `stem`.arrow and, if there are states, `stem`.safetensors, and return their paths.
+    def write(self, stem: Path, device: torch.device | None = None) -> dict[Path, str]:
+        """Write `stem`.arrow and, if there are states, `stem`.safetensors. Returns their paths and checksums.
 
         `device` quantises the states that are stored in int8.
         """
-        tensors: dict[str, Tensor] = {}
+        infos: dict[str, TensorInfo] = {}
+        pieces: dict[str, list[Tensor]] = {}
         # The states' checksums are computed only now, since int8 states depend on the whole shard.
         documents = [{**encoded, "state_checksums": b""} for encoded in self.documents]
         for name, by_document in self._states.items():
-            stored = states.encode_states(by_document, self.identity.states()[name], device)
-            tensors |= {name + suffix: tensor for suffix, tensor in stored.items()}
-            start = 0
-            for encoded, values in zip(documents, by_document, strict=True):
-                stop = start + len(values)
-                encoded["state_checksums"] += _states_checksum(states.select_rows(stored, slice(start, stop)))
-                start = stop
+            record = self.identity.states()[name]
+            stored = states.encode_states(by_document, record, device)
+            for suffix, info in states.layout(record, sum(map(len, by_document))).items():
+                infos[name + suffix] = info
+                pieces[name + suffix] = [
+                    each[suffix] for each in stored[: None if suffix in states.ROW_SUFFIXES else 1]
+                ]
+            for encoded, tensors in zip(documents, stored, strict=True):
+                encoded["state_checksums"] += _states_checksum(tensors)
         table_path, states_path = stem.with_suffix(".arrow"), stem.with_suffix(".safetensors")
         write_table(documents, table_path)
-        if tensors:
-            save_tensors(tensors, states_path)
-        return table_path, states_path if tensors else None
+        written = {table_path: file_checksum(table_path)}
+        return written | ({states_path: write_tensors(states_path, infos, pieces.__getitem__)} if infos else {})
 
     def counts(self) -> Counts:
         """Count the documents and tokens that were added."""
@@ -129,91 +135,109 @@ class ShardBuilder:
         )
 
 
+Reading = Literal["whole", "fresh", "ranges"]
+
+
 class Shard:
-    """An open shard. Its table is in memory, and its states are read as they are needed.
+    """An open shard. `held_out`, `lengths`, `loss_tokens` and `content_hashes` have a value for each document.
 
-    `held_out`, `lengths`, `loss_tokens` and `content_hashes` are its index: arrays with a value for each document.
+    A document is checked against its own checksums when it is read. How much else is read depends on `reading`:
 
-    Each file is checked whole before it is parsed, and each document again when it is read. With `fresh`, a remote
-    shard is downloaded even if there is a good local copy.
+    - "whole": each file is checked whole on its first use, a remote one through a local copy
+    - "fresh": the same, but a local copy is not trusted
+    - "ranges": only the index, and then the bytes of each document that is asked for
     """
 
-    def __init__(self, ledger: Ledger, record: ShardRecord, lm_head: LazyLMHead, *, fresh: bool = False) -> None:
+    def __init__(self, ledger: Ledger, record: ShardRecord, lm_head: LazyLMHead, reading: Reading = "whole") -> None:
         self.store, self.identity = ledger.store, ledger.plan.identity
-        self.record, self.lm_head, self._fresh = record, lm_head, fresh
+        self.record, self.lm_head, self.reading = record, lm_head, reading
         self.url = self.store.url(record.table.name)
         self._state_records = self.identity.states()
-        with checked_path(self.store, record.table, fresh=fresh) as path:
-            self._columns = open_table(path, self.url, documents=record.documents)
-        self._state_checksums = self._columns.pop("state_checksums")
-        self.held_out = self._columns["held_out"].to_numpy(zero_copy_only=False)
-        self.lengths = self._columns["length"].to_numpy().astype(np.int64)
-        self.loss_tokens = self._columns["loss_tokens"].to_numpy().astype(np.int64)
-        self.content_hashes = self._columns["content_hash"].to_numpy()
+        document_bytes = (record.table.size + (record.states.size if record.states else 0)) // max(1, record.documents)
+        if reading == "ranges":
+            read = partial(_read_range, open_ranges(self.store, record.table))
+            keep_bytes = document_bytes // 16  # a column that is this small costs less than a request for each cell
+            self.table = Table(read, record.table.size, self.url, documents=record.documents, keep_bytes=keep_bytes)
+        else:
+            with checked_path(self.store, record.table, fresh=reading == "fresh") as path:
+                self.table = load_table(path, self.url, documents=record.documents)
+        self.is_remote = reading == "ranges" and not isinstance(self.store, LocalStore)  # each read is a request
+        # How many of its documents are worth reading at once: to overlap requests, or to hash on several cores.
+        self.read_threads = 16 if self.is_remote else 4 if document_bytes > 2**20 else 1
+        self.held_out = self.table.column("held_out")
+        self.lengths = self.table.column("length").astype(np.int64)
+        self.loss_tokens = self.table.column("loss_tokens").astype(np.int64)
         if not ((self.loss_tokens < self.lengths) & (self.lengths <= MAX_DOCUMENT_TOKENS)).all():
             raise damaged(self.url, "has an impossible index")
         # For each stored state, the row at which each document starts, and then the number of rows.
         rows = {name: self.loss_tokens if name == "targets" else self.lengths for name in self._state_records}
         self._starts = {name: np.concatenate([[0], np.cumsum(counts)]) for name, counts in rows.items()}
+        self._states: tuple[ReadInto, dict[str, TensorInfo], dict[str, Tensor]] | None = None
+        self._opening = threading.Lock()
 
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @cached_property
+    def content_hashes(self) -> NDArray[np.uint64]:
+        return self.table.column("content_hash")
+
     def source(self, number: int) -> str:
         """Return where a document came from, such as "chats.jsonl:12"."""
-        return str(self._columns["source"][number].as_py())
+        return str(self.table.cell("source", number))
 
-    def read_encoded(self, number: int) -> EncodedDocument:
-        """Return a document's columns, checked but not decoded."""
-        encoded = {name: column[number].as_py() for name, column in self._columns.items()}
-        if document_checksum(encoded) != encoded["checksum"]:
-            raise damaged(self.url, f"has a document, number {number}, that fails its checksum")
-        return encoded
-
-    def read_states(self, name: str, number: int) -> Tensor:
-        """Check and decode one state of a document, as fp32: [T, H] for "hidden.<layer>", and [N, H] for "targets"."""
-        start, stop = self._starts[name][number : number + 2].tolist()
-        stored = states.select_rows(self._tensors[name], slice(start, stop))
-        tensors = {suffix: rows.read() for suffix, rows in stored.items()}
+    def read_states(self, name: str, number: int, out: dict[str, Tensor]) -> None:
+        """Read and check one state of a document: "hidden.<layer>" or "targets". `out` has its tensors, by suffix."""
+        read_into, infos, shared = self.open_states()
+        rows = slice(*self._starts[name][number : number + 2].tolist())
+        for suffix, tensor in out.items():
+            if suffix in states.ROW_SUFFIXES:
+                infos[name + suffix][rows].read(read_into, tensor)
+                continue
+            if name + suffix not in shared:
+                shared[name + suffix] = infos[name + suffix].read(read_into)
+            tensor.copy_(shared[name + suffix])
         offset = 8 * sorted(self._state_records).index(name)  # 8 bytes for each state, in the order of their names
-        if _states_checksum(tensors) != self._state_checksums[number].as_py()[offset : offset + 8]:
+        if _states_checksum(out) != self.table.cell("state_checksums", number)[offset : offset + 8]:
             assert self.record.states
-            raise damaged(self.store.url(self.record.states.name), f"fails the checksum of document {number}")
-        return states.decode_states(tensors)
+            with checked_path(self.store, self.record.table):  # the damage may be in the checksum itself
+                raise damaged(self.store.url(self.record.states.name), f"fails the checksum of document {number}")
 
-    def open_states(self) -> None:
-        """Fetch and check the file of states now, ahead of its first use."""
-        _ = self._tensors
+    def open_states(self) -> tuple[ReadInto, dict[str, TensorInfo], dict[str, Tensor]]:
+        """Open the file of states, once. Returns its reader, its tensors, and a place for those that rows share."""
+        with self._opening:
+            if self._states is None:
+                self._states = *self._open_states(), {}
+            return self._states
 
-    @cached_property
-    def _tensors(self) -> dict[str, dict[str, StoredRows]]:
-        """Open the file of states, check its shapes, and return its tensors by the state's name and then by suffix."""
-        if self.record.states is None:
+    def _open_states(self) -> tuple[ReadInto, dict[str, TensorInfo]]:
+        if (file := self.record.states) is None:
             raise damaged(self.url, "has no hidden states beside it")
-        url = self.store.url(self.record.states.name)
-        with checked_path(self.store, self.record.states, fresh=self._fresh) as path:
-            try:
-                loaded = load_file(path)
-            except SafetensorError as error:
-                raise damaged(url, f"is not a safetensors file: {first_line(error)}") from None
-            file = FileRanges(self.store, self.record.states, path)
-        # The file starts with the length of a JSON header, whose offsets count from its own end.
-        header_size = int.from_bytes(file.read(0, 8), "little")
-        header = json.loads(file.read(8, header_size))
-        tensors: dict[str, dict[str, StoredRows]] = {}
+        if self.reading == "ranges":
+            read_into = open_ranges(self.store, file)
+        else:
+            read_into = open_checked(self.store, file, fresh=self.reading == "fresh")
+        try:
+            infos = read_header(read_into, file.size)
+        except CachepipeError:
+            raise
+        except ValueError as error:
+            raise damaged(self.store.url(file.name), f"is not a safetensors file: {first_line(error)}") from None
         for name, record in self._state_records.items():
-            for suffix, expected in states.shapes(record, int(self._starts[name][-1])).items():
-                tensor = loaded.get(name + suffix)
-                if tensor is None or (tensor.dtype, list(tensor.shape)) != expected:
-                    raise damaged(url, f"does not hold {name + suffix} as its table describes it")
-                offset = 8 + header_size + header[name + suffix]["data_offsets"][0]
-                tensors.setdefault(name, {})[suffix] = StoredRows(file, offset, *expected)
-        return tensors
+            for suffix, expected in states.layout(record, int(self._starts[name][-1])).items():
+                if name + suffix not in infos or replace(infos[name + suffix], offset=0) != expected:
+                    raise damaged(self.store.url(file.name), f"does not hold {name + suffix} as its table describes it")
+        return read_into, infos
+
+
+def _read_range(read_into: ReadInto, start: int, stop: int) -> memoryview:
+    read_into(start, buffer := memoryview(bytearray(stop - start)))
+    return buffer
 
 
 def _states_checksum(tensors: dict[str, Tensor]) -> bytes:
     """Hash the stored tensors of one document's state into 8 bytes."""
     digest = xxhash.xxh3_64()
     for suffix in sorted(tensors):
-        digest.update(tensors[suffix].flatten().view(torch.uint8).numpy().data)
+        digest.update(bytes_of(tensors[suffix]))
     return digest.intdigest().to_bytes(8, "little")

@@ -11,7 +11,7 @@ from cachepipe.cache.locate import ledger_of, locate
 from cachepipe.cache.mirror import check_size, checked_path
 from cachepipe.cache.records import Commit, Counts, Manifest, Plan, damaged
 from cachepipe.cache.store import open_store
-from cachepipe.cache.store.base import Store
+from cachepipe.cache.store.base import Listed, Store
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import DamagedCacheError
 from cachepipe.logs import progress
@@ -75,11 +75,11 @@ def verify_named(name: str, settings: StorageSettings, *, quick: bool) -> Findin
     return findings
 
 
-def verify(store: Store, manifest: Manifest | None = None, *, quick: bool) -> Findings:
+def verify(store: Store, manifest: Manifest | None = None, *, quick: bool, latest: int | None = None) -> Findings:
     """Check a cache, and collect all its problems instead of stopping at the first.
 
     With `quick`, check the records and the files' presence and sizes. Otherwise also check every checksum, decode every
-    document, and audit the alignment.
+    document, and audit the alignment. With `latest`, check only that many units, those that were committed last.
     """
     findings = Findings(store.location, quick)
     findings.ledger = ledger = _open(store, manifest, findings)
@@ -93,6 +93,9 @@ def verify(store: Store, manifest: Manifest | None = None, *, quick: bool) -> Fi
     with findings.collect_errors(records.END):
         units = ledger.committed_units()
     findings.committed_units = len(units)
+    if latest and len(units) > latest:
+        listed = store.listing("commits")
+        units = sorted(units, key=lambda unit: listed.get(records.commit_name(unit), Listed(0, 0)).written)[-latest:]
     if units or store.size(records.ASSETS) is not None:
         _check_assets(ledger, findings, quick=quick)
 
@@ -144,7 +147,7 @@ def _check_assets(ledger: Ledger, findings: Findings, *, quick: bool) -> None:
 def _check_contents(ledger: Ledger, commits: Iterator[Commit], findings: Findings) -> Iterator[Commit]:
     """Check and decode each commit's shards, and yield the commit. Sets `findings.alignment` at the end."""
     from cachepipe.cache.audit import AlignmentAudit  # these load torch, which --quick does without
-    from cachepipe.cache.reader import UnitReader
+    from cachepipe.cache.reader import UnitReader, index_matches
 
     reader, audit = UnitReader(ledger), AlignmentAudit()
     # Exact targets cannot be decoded without the lm_head. If that is damaged, the units must not count as damaged too.
@@ -152,10 +155,8 @@ def _check_contents(ledger: Ledger, commits: Iterator[Commit], findings: Finding
     with progress("inspect", total=ledger.manifest.counts.shard_bytes if ledger.manifest else None, unit="B") as bar:
         for commit in commits:
             with findings.collect_errors(records.commit_name(commit.unit)):
-                shards = reader.shards(commit, fresh=True)
-                tokens = sum(shard.lengths.sum() for shard in shards)
-                loss_tokens = sum(shard.loss_tokens.sum() for shard in shards)
-                if tokens != commit.counts.tokens or loss_tokens != commit.counts.loss_tokens:
+                shards = reader.shards(commit, "fresh")
+                if not index_matches(shards, commit.counts):
                     raise damaged(ledger.store.url(records.commit_name(commit.unit)), "miscounts its shards' tokens")
                 for shard in shards:
                     if shard.record.states:

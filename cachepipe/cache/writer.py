@@ -118,16 +118,16 @@ class Writer:
         if not self._builder.documents:
             return
         self._scratch.mkdir(parents=True, exist_ok=True)
-        table_path, states_path = self._builder.write(self._scratch / f"{unit:08d}-{unique_suffix()}", self._device)
-        table = self._put_file(table_path)
-        states = self._put_file(states_path) if states_path else None
+        written = self._builder.write(self._scratch / f"{unit:08d}-{unique_suffix()}", self._device)
+        table, *others = (self._put_file(path, checksum) for path, checksum in written.items())
+        states = others[0] if others else None
         self._shards.append(ShardRecord(documents=len(self._builder.documents), table=table, states=states))
         self._counts += [self._builder.counts(), Counts(shard_bytes=table.size + (states.size if states else 0))]
         self._builder = ShardBuilder(self._ledger.plan.identity)
 
-    def _put_file(self, path: Path) -> FileRecord:
+    def _put_file(self, path: Path, checksum: str) -> FileRecord:
         """Move a finished file into the store, and note it for removal if its unit is not committed."""
-        file = FileRecord.of(path, f"shards/{path.name}")
+        file = FileRecord(name=f"shards/{path.name}", size=path.stat().st_size, checksum=checksum)
         if not file.size:
             raise StoreError(f"The disk kept 0 bytes of {path}. Run again.")
         self._uncommitted.append(file.name)

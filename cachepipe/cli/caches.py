@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cachepipe.cli.options import Outcome, data_flags, manifest_argument, setting, table, teacher_flag, with_recipe
+from cachepipe.cli.options import (
+    Outcome,
+    data_flags,
+    dry_run_flags,
+    manifest_argument,
+    require_dry_run,
+    setting,
+    table,
+    teacher_flag,
+    with_recipe,
+)
 from cachepipe.errors import InputError, import_extra
 from cachepipe.logs import printable, size_text
 from cachepipe.report.wording import alignment_text, cache_rows, count_rows
@@ -22,6 +32,7 @@ if TYPE_CHECKING:
 @teacher_flag
 @data_flags
 @setting("--out", "cache.out", "The cache's folder or URL.", metavar="URL")
+@setting("--max-tokens", "cache.max_tokens", "Cache about this many tokens, such as 10B.", metavar="N")
 @setting("--top-k", "cache.top_k", "The budget of entries for each token. [64]", type=int)
 @setting("--tail", "cache.tail", "How the tail is stored. [sample]", type=click.Choice(["sample", "bucket"]))
 @setting("--temperature", "cache.temperature", "The temperature of the targets. [1]", type=float)
@@ -36,9 +47,9 @@ if TYPE_CHECKING:
 @setting("--nodes", "cache.nodes", "How many nodes write this cache. [from torchrun or Slurm]", type=int)
 @setting("--node-rank", "cache.node_rank", "This node's rank, from 0.", type=int)
 @setting("--publish", "cache.publish", "Copy the finished manifest to this file or folder.", metavar="PATH")
-@click.option("--dry-run", is_flag=True, help="Estimate tokens, size and time from a sample, and write nothing.")
+@dry_run_flags("Estimate tokens, size and time from a sample, and write no cache.")
 @with_recipe
-def cache(recipe: "Recipe", dry_run: bool) -> Outcome:
+def cache(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome:
     """Run the teacher over the data and write a cache. Running it again resumes.
 
     \b
@@ -50,18 +61,24 @@ def cache(recipe: "Recipe", dry_run: bool) -> Outcome:
     from cachepipe.teacher.job import prepare
     from cachepipe.teacher.run import build_cache
 
+    require_dry_run(dry_run, gpus)
     if not dry_run:
         result = build_cache(recipe)
         return Outcome(result, table({"cache": result["location"], **count_rows(result)}))
-    result = estimate(prepare(recipe))
+    result = estimate(prepare(recipe, gpus), gpus)
     scope = "the whole source" if result["rows"] else "only these rows, since the source's length is not known"
     free = result["free_bytes"]
     rows = {
         "estimate": f"from {result['sampled_rows']:,} rows, for {scope}",
         **count_rows(result),
         "free space": None if free is None else size_text(free) + ("" if result["fits"] else ", which is too little"),
-        "time": timedelta(seconds=round(result["seconds"])),
+        "time": None if result["seconds"] is None else timedelta(seconds=round(result["seconds"])),
     }
+    if placement := result["placement"]:
+        places = {"GPUs": "gpu_bytes", "the host": "cpu_bytes", "the disk": "disk_bytes"}
+        where = ", ".join(f"{size_text(placement[key])} on {place}" for place, key in places.items() if placement[key])
+        rows["teacher"] = f"{result['workers']} worker(s) of {placement['gpus']} GPU(s), each with {where}"
+        rows["fits"] = f"no. {placement['advice']}" if placement["advice"] else "yes"
     return Outcome(result, table(rows))
 
 

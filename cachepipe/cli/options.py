@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from cachepipe.errors import InputError
 from cachepipe.logs import printable
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,20 @@ def stacked(*decorators: Decorator) -> Decorator:
         return function
 
     return decorate
+
+
+def dry_run_flags(description: str) -> Decorator:
+    """Add `--dry-run`, and `--gpus` to go with it."""
+    planned = "With --dry-run: plan for N GPUs of 80 GB, which need not be here."
+    return stacked(
+        click.option("--dry-run", is_flag=True, help=description),
+        click.option("--gpus", type=click.IntRange(1, 2**16), metavar="N", help=planned),
+    )
+
+
+def require_dry_run(dry_run: bool, gpus: int | None) -> None:
+    if gpus and not dry_run:
+        raise InputError("--gpus is only for --dry-run. A run uses every GPU that it sees; --workers N uses fewer.")
 
 
 def with_recipe(command: Callable[..., Outcome | None]) -> Callable[..., None]:

@@ -9,6 +9,8 @@ import click
 from cachepipe.cli.options import (
     Outcome,
     data_flags,
+    dry_run_flags,
+    require_dry_run,
     setting,
     stacked,
     student_flag,
@@ -62,27 +64,34 @@ _training_flags = stacked(
 @student_flag
 @setting("--steps", "train.steps", "How many updates to make.", type=int)
 @setting("--epochs", "train.epochs", "How many times to go through the cache. [1]", type=int)
-@setting("--batch-tokens", "train.batch_tokens", "Tokens in a step, over all workers. [16384]", type=int)
+@setting("--max-tokens", "train.max_tokens", "Stop after this many tokens, such as 10B.", metavar="N")
+@setting(
+    "--batch-tokens", "train.batch_tokens", "Tokens in a step, over all workers; more with many. [16384]", type=int
+)
 @_training_flags
 @setting("--combine", "train.combine", "What to do with several caches.", type=click.Choice(["join", "mix"]))
 @setting(
     "--weight", "train.weights", "A cache's weight. Repeat it, in the order of --manifest.", multiple=True, type=float
 )
-@setting("--follow", "train.follow", "Start while the teacher is still writing. Needs --steps.", is_flag=True)
+@setting("--follow", "train.follow", "Start while the teacher is still writing.", is_flag=True)
+@dry_run_flags("Give the steps, the bytes and the memory that the run needs, and load no weights.")
 @with_recipe
-def train(recipe: "Recipe") -> Outcome | None:
+def train(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
     """Train a student from a cache, with no teacher and no source data. Running it again resumes.
 
     \b
     Examples:
       cachepipe train --manifest caches/chats --student HuggingFaceTB/SmolLM2-135M-Instruct --out runs/chats
       cachepipe train --manifest caches/chats --student ./teacher --keep-layers 0,2,4,6 --steps 500 --out runs/pruned
+      cachepipe train --recipe pipelines/one-node.toml --dry-run --gpus 8
     """
     from cachepipe.exports.formats import require_exportable
-    from cachepipe.student.run import train_student
+    from cachepipe.student.run import prepare, train_student
+    from cachepipe.training.dry_run import dry_run as plan
 
+    require_dry_run(dry_run, gpus)
     require_exportable(recipe)
-    return _trained(train_student(recipe))
+    return _planned(plan(prepare(recipe, dry_run=True), gpus)) if dry_run else _trained(train_student(recipe))
 
 
 @click.command("eval")
@@ -232,6 +241,31 @@ def _as_typed(recipe: "Recipe") -> "Recipe":
         return recipe
     kept = [*keys, "group_size"] if "quantize" in keys else keys
     return recipe.model_copy(update={"student": recipe.student.unchanged(except_for=kept)})
+
+
+def _planned(plan: dict[str, Any]) -> Outcome:
+    """Describe a dry run."""
+    devices = f"{plan['world_size']} x {size_text(plan['device_memory_bytes'])}, {plan['device']}"
+    parts = ", ".join(f"{name} {size_text(size)}" for name, size in plan["memory_parts"].items() if size)
+    rows: dict[str, object] = {
+        "student": f"{plan['parameters']:,} parameters, of which {plan['trainable_parameters']:,} train",
+        "devices": devices + (f", {plan['parallel']}" if plan["parallel"] else ""),
+        "steps": f"about {plan['steps']:,} of {plan['batch_tokens']:,} tokens ({plan['tokens']:,} in all)",
+        "micro-batches": f"at least {plan['micro_batches']} a step on each device, of up to "
+        f"{plan['micro_batch_tokens']:,} tokens, with{'' if plan['gradient_checkpointing'] else 'out'} recomputation",
+    }
+    for number, cache in enumerate(plan["caches"], 1):
+        guessed = "" if cache["complete"] else " (not finished, so guessed from its first unit)"
+        read = f"{cache['passes']:.3g} passes, {size_text(cache['bytes_to_read'])} to read"
+        rows[f"cache {number}" if len(plan["caches"]) > 1 else "cache"] = f"{read}: {cache['location']}{guessed}"
+    rows |= {
+        "checkpoint": size_text(plan["checkpoint_bytes"]),
+        "disk": f"up to {size_text(plan['disk_bytes'])}, with {size_text(plan['free_bytes'])} free",
+        "peak memory": f"{'about' if plan['memory_traced'] else 'roughly'} {size_text(plan['peak_memory_bytes'])} on "
+        f"each device ({parts})",
+        "fits": "yes" if plan["fits"] else f"no, with a tenth kept free. {plan['advice']}",
+    }
+    return Outcome(plan, table(rows))
 
 
 def _trained(result: dict[str, Any] | None) -> Outcome | None:

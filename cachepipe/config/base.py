@@ -1,8 +1,10 @@
 """The base class of the recipe's sections, and the list types that they share."""
 
+import re
+from decimal import Decimal
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Section(BaseModel):
@@ -51,6 +53,17 @@ def _as_number_list(value: object) -> object:
     return items
 
 
+def _as_token_count(value: object) -> object:
+    """Turn text such as "10B", "2.5M", "1e9" or "1,000,000" into a whole number."""
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbt]?)", value.strip().lower())
+    if not match:
+        raise ValueError(f"write a number of tokens such as 2000000, 500M or 10B, and not {value!r}")
+    return Decimal(re.sub("[,_]", "", match[1])) * 1000 ** " kmbt".index(match[2] or " ")
+
+
+TokenCount = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_as_token_count)]
 # Lists that may also be typed as "0,2,4".
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Numbers = Annotated[list[int], BeforeValidator(_as_number_list)]

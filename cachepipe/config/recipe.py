@@ -14,6 +14,7 @@ from cachepipe.config.base import Section
 from cachepipe.config.data import DataSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.config.student import (
+    LENGTHS,
     EvalSettings,
     ExportSettings,
     LogSettings,
@@ -29,6 +30,7 @@ from cachepipe.config.teacher import CacheSettings, ImportSettings, TeacherSetti
 from cachepipe.errors import InputError
 
 Value = TypeVar("Value")
+Changes = Mapping[str, Mapping[str, Any]]  # table -> key -> value
 
 
 class Recipe(Section):
@@ -50,6 +52,10 @@ class Recipe(Section):
     sample: SampleSettings = Field(default_factory=SampleSettings)
     rounds: RoundsSettings = Field(default_factory=RoundsSettings)
 
+    def updated(self, changes: Changes) -> "Recipe":
+        """Return the recipe with these values, which then count as set."""
+        return self.model_copy(update={name: getattr(self, name).model_copy(update=changes[name]) for name in changes})
+
 
 def load_recipe(
     path: str | Path | None = None,
@@ -68,10 +74,10 @@ def load_recipe(
     """
     tree = _read_toml(Path(path)) if path else {}
     for overrides in (dict(flags or {}), dict(map(parse_assignment, assignments))):
-        # Steps and epochs exclude each other, so giving one here clears an earlier value of the other.
-        for given, other in (("steps", "epochs"), ("epochs", "steps")):
-            if f"train.{given}" in overrides and f"train.{other}" not in overrides:
-                _assign(tree, f"train.{other}", None)
+        # The ways to give a run's length exclude each other, so giving one here clears earlier values of all.
+        if any(f"train.{key}" in overrides for key in LENGTHS):
+            for key in LENGTHS:
+                _assign(tree, f"train.{key}", None)
         for key, value in overrides.items():
             _assign(tree, key, value)
     for key, value in map(parse_assignment, fallbacks):

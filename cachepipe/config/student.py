@@ -3,12 +3,14 @@
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
-from cachepipe.config.base import Names, Numbers, Section
+from cachepipe.config.base import Names, Numbers, Section, TokenCount
 from cachepipe.config.teacher import ModelSettings, Seed
 from cachepipe.divergences import DivergenceName
 
+FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS = 8, 64  # the range of train.shuffle_units where it is not set
+LENGTHS = ("steps", "epochs", "max_tokens")  # the ways to give a run's length
 MODEL_CHANGES = ("random_init", "keep_layers", "grow_to", "reset_layers", "quantize", "group_size")
 
 
@@ -109,8 +111,10 @@ class OptimizerSettings(Section):
     """Applies to matrices, and not to norms or biases."""
     clip: float = Field(default=1.0, ge=0)
     """The largest norm of the gradient; 0 turns clipping off."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the learning rate falls after the warm-up."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the learning rate falls after the warm-up. `wsd` holds it, and lowers it linearly only at the end."""
+    decay_ratio: float = Field(default=0.2, gt=0, lt=1)
+    """The share of the run, at its end, over which `wsd` lowers the learning rate."""
     warmup_steps: int | None = Field(default=None, ge=0)
     """By default 5% of the run."""
     final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
@@ -122,6 +126,8 @@ class OptimizerSettings(Section):
     def _consistent(self) -> Self:
         if self.schedule == "constant":
             self.refuse_changed("final_lr_ratio", because="with a constant schedule")
+        if self.schedule != "wsd":
+            self.refuse_changed("decay_ratio", because='without schedule = "wsd"')
         return self
 
 
@@ -147,21 +153,27 @@ class TrainSettings(Section):
     steps: int | None = Field(default=None, ge=1)
     """How many updates to make."""
     epochs: int | None = Field(default=None, ge=1)
-    """How many times to go through the cache: 1 unless `steps` is given."""
+    """How many times to go through the cache: 1 unless `steps` or `max_tokens` is given."""
+    max_tokens: TokenCount | None = None
+    """Stop after this many tokens, such as `"10B"`. All tokens count, learned or not."""
     batch_tokens: int = Field(default=16384, ge=1)
-    """A step takes whole documents until it has this many tokens."""
+    """A step takes whole documents until it has this many tokens. If it is not set, it grows with the ranks."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass: by default 1,024 on a CPU and 8,192 on a GPU."""
+    """Tokens in one forward pass: by default 1,024 on a CPU, and on a GPU what suits the batch and the memory."""
     seed: Seed = 0
     """Seeds the data order, new weights and dropout."""
-    shuffle_units: int = Field(default=8, ge=1)
-    """Documents are shuffled within a window of this many units."""
+    shuffle_units: int = Field(default=FEWEST_SHUFFLE_UNITS, ge=1)
+    """Documents are shuffled within a window of this many units. If it is not set, it may grow to 64."""
     workers: int | None = Field(default=None, ge=1)
     """Processes on this node: by default one for each GPU, or one."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
     """With several processes, `ddp` copies the student and `fsdp` shards it."""
     gradient_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
+    """Recompute each block in the backward pass, to save memory. If it is not set, only where that is needed."""
+    device_memory: ByteSize | None = Field(default=None, gt=0)
+    """The memory of each device that the defaults and `--dry-run` plan for. By default all that it has."""
+    rank_timeout: float = Field(default=120, gt=0)
+    """Seconds of silence from one rank that end the job. So do three times as many without progress on any."""
     compile: bool = False
     """Run the blocks through `torch.compile`."""
     tf32: bool = True
@@ -171,7 +183,7 @@ class TrainSettings(Section):
     keep_checkpoints: int = Field(default=2, ge=1)
     """How many checkpoints stay on disk."""
     follow: bool = False
-    """Start while the teacher is still writing. Needs `steps`."""
+    """Start while the teacher is still writing. Needs `steps` or `max_tokens`."""
     follow_timeout: float = Field(default=3600, gt=0)
     """Seconds to wait for one unit."""
     skip_documents: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(default=[])
@@ -179,12 +191,19 @@ class TrainSettings(Section):
     skip_steps: Numbers = Field(default=[])
     """Steps, counted from 1, whose documents are passed over without an update."""
 
+    @property
+    def length(self) -> tuple[str, int]:
+        """How long the run is, such as ("steps", 100)."""
+        if self.max_tokens:
+            return "tokens", self.max_tokens
+        return ("steps", self.steps) if self.steps else ("epochs", self.epochs or 1)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both")
-        if self.follow and not self.steps:
-            raise ValueError("follow needs --steps, since the size of a growing cache is not known")
+        if len(given := [key for key in LENGTHS if getattr(self, key)]) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
+        if self.follow and not (self.steps or self.max_tokens):
+            raise ValueError("follow needs --steps or --max-tokens, since the size of a growing cache is not known")
         return self
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
-from cachepipe.config.base import Names, Section
+from cachepipe.config.base import Names, Section, TokenCount
 
 Dtype = Literal["auto", "fp32", "bf16"]
 StateDtype = Literal["bf16", "int8", "fp32"]
@@ -25,6 +25,8 @@ class ModelSettings(Section):
     """What the model computes in: `auto` is fp32 on a CPU and bf16 on a GPU."""
     attention: str | None = None
     """A transformers attention implementation, such as `sdpa`, `eager` or `flash_attention_2`."""
+    layout: Literal["auto", "packed", "padded"] = "auto"
+    """Whether a batch's documents are `packed` into one sequence or `padded`. By default a check decides."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
     devices: Names = Field(default=[])
@@ -39,7 +41,7 @@ class TeacherSettings(ModelSettings):
     device_memory: ByteSize | None = Field(default=None, gt=0)
     """The most memory that the weights may take on each GPU, such as `"70GiB"`."""
     cpu_memory: ByteSize | None = Field(default=None, gt=0)
-    """The most CPU memory for weights that do not fit on the GPUs. By default none are offloaded."""
+    """The most CPU memory for weights that do not fit on the GPUs. The rest are read from the disk."""
     batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one forward pass: by default 2,048 on a CPU and 16,384 on a GPU."""
 
@@ -82,6 +84,8 @@ class CacheSettings(Section):
     """How hidden states are stored."""
     seed: Seed = 0
     """Seeds the tail samples and the order in which units are produced."""
+    max_tokens: TokenCount | None = None
+    """Cache about this many tokens, such as `"10B"`. A sample turns it into a number of rows."""
     unit_rows: int | None = Field(default=None, ge=1)
     """Source rows in a unit, the piece of work that is committed at once. By default chosen from a sample."""
     shard_size: ByteSize = Field(default=ByteSize(2**29), gt=0)
@@ -112,7 +116,7 @@ class CacheSettings(Section):
         if not self.hidden:
             self.refuse_changed("hidden_dtype", because="without hidden")
         if self.like:
-            self.refuse_changed("unit_rows", because="with like, which keeps that cache's units")
+            self.refuse_changed("unit_rows", "max_tokens", because="with like, which keeps that cache's units")
         if (self.nodes is None) != (self.node_rank is None):
             raise ValueError("give both nodes and node_rank, or neither")
         if self.nodes is not None and self.node_rank is not None and self.node_rank >= self.nodes:

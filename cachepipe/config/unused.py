@@ -61,9 +61,13 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
         ("train.follow_timeout", not train.follow, "without --follow"),
         ("train.combine", len(train.manifests) == 1, "on a single cache"),
         ("train.parallel", train.workers == 1, "with one worker"),
+        ("train.rank_timeout", train.workers == 1, "with one worker"),
+        ("train.device_memory", command == "rounds", "in rounds, where the teacher shares the device"),
+        ("cache.max_tokens", command in ("rounds", "import"), f"on `cachepipe {command}`"),
         ("eval.every", no_eval, "with eval.max_tokens = 0"),
         ("eval.manifest", no_eval, "with eval.max_tokens = 0"),
         ("rounds.eval_prompts", no_eval, "with eval.max_tokens = 0"),
         ("cache.exact_dtype", command != "rounds" and not recipe.cache.exact, "without --exact"),
+        ("student.layout", command == "sample", "on `cachepipe sample`"),
         ("sample.seed", not recipe.sample.temperature, "at temperature 0"),
     ]

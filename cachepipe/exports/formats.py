@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 def require_exportable(recipe: Recipe) -> None:
     """Refuse to train a student that the format in the recipe's `[export]` could not hold."""
     if recipe.export.resolved_format != "hf":
-        source = student_source(recipe.student)
+        source = student_source(recipe.student, recipe.storage)
         tokenizer = source.tokenizer() if source.has_tokenizer() else None
         require_format(recipe.export, recipe.student, source, tokenizer, has_lora=bool(recipe.lora.rank))
     elif recipe.student.quantize and recipe.lora.rank:

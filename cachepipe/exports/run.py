@@ -68,7 +68,7 @@ def export_run(name: str, recipe: Recipe) -> dict[str, Any]:
         raise InputError(f"{taken[0]} exists already, and the export would replace it. Move it, or change --out.")
     if settings.resolved_format != "hf":
         saved = next((folder for folder in (run.path / "final", run.path / "best") if folder.is_dir()), None)
-        source = _source(run, saved) if saved else student_source(run.recipe.student)
+        source = _source(run, saved) if saved else student_source(run.recipe.student, run.recipe.storage)
         require_format(settings, run.recipe.student, source, run.tokenizer, has_lora=bool(run.recipe.lora.rank))
 
     with writing_folder(layout.out.with_name(f".{layout.out.name}.exporting")) as tmp:

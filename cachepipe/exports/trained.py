@@ -162,7 +162,7 @@ def _student_spec(run: Run) -> StudentSpec:
     settings = run.recipe.student.model_copy(update={"dtype": run.provenance.compute_dtype})
     advice = "A checkpoint needs the student that it began with. Say where that is with --set student.model=PATH."
     try:
-        source = student_source(settings)
+        source = student_source(settings, run.recipe.storage)
         unchanged = source.fingerprint == run.record["identity"]["student_weights"]
     except InputError as error:
         raise InputError(f"{error} {advice}") from None
@@ -174,9 +174,9 @@ def _student_spec(run: Run) -> StudentSpec:
 def _derive_provenance(recipe: Recipe, record: dict[str, Any]) -> tuple[Provenance, Any]:
     """Work out what a run of the first release did not record, from its student and its caches or its teacher."""
     try:
-        source = student_source(recipe.student)
+        source = student_source(recipe.student, recipe.storage)
         if record["length"][0] == "rounds":
-            teacher = teacher_source(recipe.teacher)
+            teacher = teacher_source(recipe.teacher, recipe.storage)
             borrowed, tokenizer = teacher.tokenizer(), (source if source.has_tokenizer() else teacher).tokenizer()
             Renderer(borrowed, recipe.data)  # this gives the tokenizer the user's own template
             formats = [ChatFormat(borrowed, recipe.data.template_kwargs, [], may_hold_chats=True)]

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
@@ -22,6 +23,8 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from cachepipe.tensors import move
 
 PER_DOCUMENT = "cachepipe_documents"
+QUERY_BLOCK = 512
+_PLAIN_OPTIONS = {"position_ids", "cache_position", "s_aux"}  # tensors that need not be cut to a block
 _current: ContextVar[tuple[list[int], bool, bool]] = ContextVar("documents")
 # The kernel takes fewer key heads than query heads. torch 2.11 passes them on, and later versions want to be asked.
 _GROUPED_QUERIES = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -58,6 +61,22 @@ class _PackedMask:
         self.runs = [(length, len(list(run))) for length, run in groupby(self.lengths)]
         self._request = request
         self._masks: dict[tuple[int, torch.device], Tensor | None] = {}
+        self._bands: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+
+    def in_blocks(self, length: int) -> bool:
+        """Whether a document's queries go a block at a time, since its whole mask or scores would be T x T."""
+        has_square = self.eager or 0 <= self.lookback < length - 1
+        return has_square and length > 2 * QUERY_BLOCK and not self._request.get("use_vmap")
+
+    def band(self, queries: int, keys: int, like: Tensor) -> Tensor:
+        """The additive mask [1, 1, queries, keys] for the last of these keys' tokens. All blocks share its memory."""
+        reach = max(self.lengths) if self.lookback < 0 else self.lookback
+        if (key := (like.dtype, like.device)) not in self._bands:
+            seen = (
+                torch.ones(QUERY_BLOCK, reach + QUERY_BLOCK, dtype=torch.bool, device=like.device).triu_().tril_(reach)
+            )
+            self._bands[key] = like.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(like.dtype).min)
+        return self._bands[key][None, None, :queries, reach + queries - keys : reach + queries]
 
     def mask(self, length: int, device: torch.device) -> Tensor | None:
         """The mask that the model would get for this document alone: None where sdpa's causal flag does the job."""
@@ -82,8 +101,43 @@ def _attend(
     outputs = []
     for (length, count), *run in zip(layout.runs, *(each.split(sizes, 2) for each in (query, key, value)), strict=True):
         batch = (each.squeeze(0).unflatten(1, (count, length)).transpose(0, 1) for each in run)
-        outputs.append(attend(module, *batch, layout.mask(length, query.device), **options)[0].flatten(0, 1))
+        if layout.in_blocks(length) and not any(
+            torch.is_tensor(options[key]) for key in options.keys() - _PLAIN_OPTIONS
+        ):
+            output = _attend_in_blocks(attend if layout.eager else _sdpa, module, layout, options, *batch)
+        else:
+            output = attend(module, *batch, layout.mask(length, query.device), **options)[0]
+        outputs.append(output.flatten(0, 1))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
+
+
+def _attend_in_blocks(
+    attend: Any,
+    module: nn.Module,
+    layout: _PackedMask,
+    options: dict[str, Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
+    """Let each block of queries attend to only the keys that it can see. Returns [batch, tokens, heads, width]."""
+    kind = query.device.type
+    if not layout.eager and torch.is_autocast_enabled(kind):  # once, and not a copy for each block
+        query, key, value = (each.to(torch.get_autocast_dtype(kind)) for each in (query, key, value))
+    outputs, start = [], 0
+    for block in query.split(QUERY_BLOCK, 2):
+        stop = start + block.shape[2]
+        seen = slice(0 if layout.lookback < 0 else max(0, start - layout.lookback), stop)
+        mask = layout.band(block.shape[2], stop - seen.start, query)
+        outputs.append(attend(module, block, key[:, :, seen], value[:, :, seen], mask, **options)[0])
+        start = stop
+    return torch.cat(outputs, 1)
+
+
+def _sdpa(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> tuple[Tensor, None]:
+    """Unlike transformers' function, this does not repeat the keys for each query head when it has a mask."""
+    output = scaled_dot_product_attention(query, key, value, mask, scale=options.get("scaling"), enable_gqa=True)
+    return output.transpose(1, 2), None
 
 
 def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: _PackedMask, scale: float | None) -> Tensor:

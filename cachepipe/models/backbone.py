@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any, Literal
 
 import torch
@@ -11,10 +12,9 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from cachepipe.config.teacher import TeacherSettings
 from cachepipe.errors import InputError, first_line
 from cachepipe.models import attention
-from cachepipe.models.devices import compute_dtype, device_map, is_out_of_memory
+from cachepipe.models.devices import is_out_of_memory
 from cachepipe.models.introspection import (
     blocks,
     layer_widths,
@@ -23,7 +23,7 @@ from cachepipe.models.introspection import (
     require_positions,
     text_config,
 )
-from cachepipe.models.loading import Model, ModelSource
+from cachepipe.models.loading import Model
 from cachepipe.targets import LMHead
 from cachepipe.tensors import move
 
@@ -40,8 +40,9 @@ class Backbone:
     Call `probe` once before use. Teachers and students both run through this class.
     """
 
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self.model, self.device = model, device
+    def __init__(self, model: Model, device: torch.device, layout: str = "auto") -> None:
+        """`layout` is the setting of that name, which may overrule what `probe` finds."""
+        self.model, self.device, self._forced = model, device, layout
         self.layout: Layout = "padded"
         self._config = text_config(model)
         self._own_attention: str = self._config._attn_implementation
@@ -74,12 +75,17 @@ class Backbone:
                 kept = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0]
                 return {layer: values.flatten(0, 1)[move(kept, values.device)] for layer, values in states.items()}
             input_ids = torch.cat(list(documents))[None]
-            inputs = {"input_ids": input_ids, "position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
+            inputs: dict[str, Any] = {"input_ids": input_ids}
+            inputs["position_ids"] = torch.cat([torch.arange(length) for length in lengths])[None]
             if self.layout in _OUR_ATTENTION:
                 eager, varlen = self._own_attention == "eager", self.layout == "varlen"
                 stack.enter_context(attention.documents(lengths, eager=eager, varlen=varlen))
                 # With a mask given, transformers does not search the positions for documents, which would stall a GPU.
                 inputs["attention_mask"] = torch.ones_like(input_ids, dtype=torch.bool)
+            else:  # without these, each layer would work them out from the positions, and wait for the GPU to do so
+                starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+                inputs |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+                inputs |= {"max_length_q": max(lengths), "max_length_k": max(lengths)}
             self._forward(**inputs)
             return {layer: values[0] for layer, values in states.items()}
 
@@ -122,24 +128,51 @@ class Backbone:
         self._use("padded")
         self._find_scale_and_softcap(documents[2])
         self.check_lm_head(documents[1])
+        self._require_causal(torch.randint(ids, (2, 16), generator=generator))
         separate = self.run(documents)["final"]
-        if not _close(self.run([documents[0]])["final"], separate[:5], self._tolerance()):
-            raise InputError(f"{self.model.name_or_path} looks ahead in the text. Give a causal language model.")
-        for layout in self._packed_layouts():
+        if self._forced == "auto" and not _close(self.run([documents[0]])["final"], separate[:5], self._tolerance()):
+            raise InputError(
+                f"{self.model.name_or_path} gives other states for a document when it shares a batch. If that is only "
+                'rounding, set its layout to "packed" or "padded", which skips this check.'
+            )
+        for layout in self._packed_layouts() if self._forced != "padded" else ():
             self._use(layout)
             if self._packs(documents, separate):
                 break
             self._use("padded")
-        if self.layout == "per_document" and "varlen" in self._packed_layouts() and self._half_precision():
-            log.warning("Variable-length attention failed its check here, so documents attend one at a time.")
         states = self.run(documents[:1], hidden_layers)
         for layer, width in layer_widths(self.model, hidden_layers, role="model").items():
             if states[layer].shape != (len(documents[0]), width):
                 raise InputError(
                     f"At layer {layer}, {self.model.name_or_path} does not have one state for each token. Use final."
                 )
-        if self.layout == "padded":
-            log.info("%s cannot keep packed documents apart, so its batches are padded.", self.model.name_or_path)
+        self._report_layout()
+
+    def _require_causal(self, texts: Tensor) -> None:
+        """Compare the states of two texts [2, T] that start alike. They have one shape, and so round alike."""
+        texts[1, :5] = texts[0, :5]
+        first, second = (self.run([text])["final"][:5] for text in texts)
+        if not _close(first, second, self._tolerance()):
+            raise InputError(f"{self.model.name_or_path} looks ahead in the text. Give a causal language model.")
+
+    def _report_layout(self) -> None:
+        """Refuse a layout that was asked for and cannot work, and say when a slow one is used."""
+        name, on_gpu = self.model.name_or_path, self.device.type == "cuda"
+        if self.layout == "padded" and self._forced == "packed":
+            raise InputError(f'{name} cannot keep packed documents apart. Leave layout = "packed" out.')
+        if self.layout == "padded" and self._forced == "auto":
+            level = logging.WARNING if on_gpu else logging.INFO
+            log.log(level, "%s cannot keep packed documents apart, so its batches are padded.", name)
+        if self.layout == "per_document" and "varlen" in self._packed_layouts() and self._half_precision():
+            log.warning("Variable-length attention failed its check here, so documents attend one at a time.")
+        if self._own_attention == "eager":
+            advice = "Its attention setting can name a flash kernel, if the model supports one."
+            log.log(
+                logging.WARNING if on_gpu else logging.INFO,
+                "%s runs with eager attention, which is slow. %s",
+                name,
+                advice,
+            )
 
     @torch.no_grad()
     def check_lm_head(self, input_ids: Tensor) -> None:
@@ -166,11 +199,10 @@ class Backbone:
                     setattr(rotary, name, rotary.original_max_seq_len)
                     rotary.register_buffer(f"{prefix}inv_freq", original.clone(), persistent=False)
 
-    def _forward(self, **inputs: Tensor) -> Tensor:
+    def _forward(self, **inputs: Any) -> Tensor:
         self.reset_rope()
-        logits: Tensor = self.model(
-            **{key: move(value, self.device) for key, value in inputs.items()}, use_cache=False
-        ).logits
+        moved = {key: move(value, self.device) if torch.is_tensor(value) else value for key, value in inputs.items()}
+        logits: Tensor = self.model(**moved, use_cache=False).logits
         return logits
 
     def _use(self, layout: Layout) -> None:
@@ -239,7 +271,7 @@ class Backbone:
             return torch.cat([output[:, : len(documents[0])] * math.nan, output[:, len(documents[0]) :]], 1)
 
         try:
-            if not _close(self.run(documents)["final"], separate, self._tolerance()):
+            if self._forced == "auto" and not _close(self.run(documents)["final"], separate, self._tolerance()):
                 return False
             with self.model.get_input_embeddings().register_forward_hook(poison):
                 return bool(self.run(documents)["final"][len(documents[0]) :].isfinite().all())
@@ -268,16 +300,12 @@ class Backbone:
         return 0.1 if self._half_precision() else 0.02 if self.device.type == "cuda" else 1e-3  # a GPU may use TF32
 
 
-def load_teacher_backbone(
-    source: ModelSource, settings: TeacherSettings, devices: list[torch.device], hidden_layers: Iterable[str] = ()
-) -> Backbone:
-    """Load a frozen teacher onto its devices, and probe it."""
-    model = source.load(compute_dtype(settings.dtype, devices[0]), **device_map(settings, devices))
-    backbone = Backbone(model.requires_grad_(False), devices[0])
-    backbone.probe(hidden_layers)
-    return backbone
-
-
 def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Compare by relative error. NaN passes, since the run itself reports it later and names the document."""
-    return found.shape == expected.shape and not (found - expected).float().norm() > tolerance * expected.float().norm()
+    """Compare [N, H] by the median row's relative error, since rounding sends a few rows to other experts.
+
+    NaN passes, since the run itself reports it later and names the document.
+    """
+    if found.shape != expected.shape:
+        return False
+    errors = (found - expected).float().norm(dim=1) / expected.float().norm(dim=1).clamp(min=1e-30)
+    return not errors.median() > tolerance

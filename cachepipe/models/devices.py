@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
-from cachepipe.config.teacher import Dtype, TeacherSettings
+from cachepipe.config.teacher import Dtype
 from cachepipe.errors import CachepipeError, InputError
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+PLANNED_GPU_BYTES = 79 * 2**30  # what a program can use of an "80 GB" card, for dry runs that plan for absent GPUs
 
 
 def available_devices(names: list[str], *, role: str) -> list[torch.device]:
@@ -26,16 +26,6 @@ def available_devices(names: list[str], *, role: str) -> list[torch.device]:
     if len({device.type for device in devices}) > 1:
         raise InputError(f"{role}.devices: give GPUs or the CPU, not both.")
     return devices
-
-
-def device_map(teacher: TeacherSettings, devices: list[torch.device]) -> dict[str, Any]:
-    """Arguments of `from_pretrained` that put the teacher on a worker's devices."""
-    if len(devices) == 1 and not (teacher.device_memory or teacher.cpu_memory):
-        return {"device_map": devices[0]}
-    memory: dict[int | str, int] = {
-        device.index: teacher.device_memory or int(0.85 * torch.cuda.mem_get_info(device)[0]) for device in devices
-    }
-    return {"device_map": "auto", "max_memory": memory | ({"cpu": teacher.cpu_memory} if teacher.cpu_memory else {})}
 
 
 def compute_dtype(name: Dtype, device: torch.device) -> torch.dtype:

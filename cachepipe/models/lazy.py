@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 ALL = slice(None)
+_CPU = torch.device("cpu")
+# How a model is built: with lazy weights, which checks of its changes may read, or on the meta device with none.
+Weights = Literal["checked", "unchecked", "none"]
 ReadRows = Callable[[slice], Tensor]  # gives a new CPU tensor with those rows
 _OVERWRITING = (aten.normal_, aten.uniform_, aten.zero_, aten.fill_, aten.copy_)
 
@@ -34,21 +37,21 @@ class LazyTensor(Tensor):
     """A CPU tensor whose values are computed each time that they are read."""
 
     _meta: Tensor  # its size, strides and offset within the storage
-    _values: _Storage
+    _stored: _Storage
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, meta: Tensor, values: _Storage) -> "LazyTensor":
         self = Tensor._make_wrapper_subclass(
-            cls, meta.shape, strides=meta.stride(), storage_offset=meta.storage_offset(), dtype=meta.dtype, device="cpu"
+            cls, meta.shape, strides=meta.stride(), storage_offset=meta.storage_offset(), dtype=meta.dtype, device=_CPU
         )
         assert isinstance(self, LazyTensor)
-        self._meta, self._values = meta, values
+        self._meta, self._stored = meta, values
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyTensor({list(self.shape)}, {self.dtype})"
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -56,14 +59,14 @@ class LazyTensor(Tensor):
     def data(self, other: Tensor) -> None:
         other = lazy_copy(other)
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self._meta, self._values = other._meta, other._values
+        self._meta, self._stored = other._meta, other._stored
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func.is_view and func is not aten.view.dtype:
             views = func(args[0]._meta, *args[1:], **kwargs)
-            return tree_map_only(Tensor, lambda view: LazyTensor(view, args[0]._values), views)
+            return tree_map_only(Tensor, lambda view: LazyTensor(view, args[0]._stored), views)
         if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), LazyTensor):
             return _note_change(func, args, kwargs)
         result = _result_on_meta(func, args, kwargs)
@@ -80,7 +83,7 @@ def lazy_tensor(shape: Sequence[int], dtype: torch.dtype, read_rows: ReadRows) -
 def lazy_copy(tensor: Tensor) -> LazyTensor:
     """Return a lazy tensor with the same values. Later changes to a lazy one do not reach its copy."""
     if isinstance(tensor, LazyTensor):
-        return LazyTensor(tensor._meta, _Storage(tensor._values.shape, tensor._values.read))
+        return LazyTensor(tensor._meta, _Storage(tensor._stored.shape, tensor._stored.read))
     return lazy_tensor(tensor.shape, tensor.dtype, lambda rows: read(tensor, rows))
 
 
@@ -88,7 +91,7 @@ def read(tensor: Tensor, rows: slice = ALL) -> Tensor:
     """Return some rows of a tensor, lazy or not, as a new and contiguous one on the CPU."""
     if not isinstance(tensor, LazyTensor):
         return _rows(tensor.detach(), rows).to("cpu", copy=True, memory_format=torch.contiguous_format)
-    view, values = _rows(tensor._meta, rows), tensor._values
+    view, values = _rows(tensor._meta, rows), tensor._stored
     if not view.numel():
         return torch.empty(view.shape, dtype=view.dtype)
     # Only the rows of the storage that lie between the view's first and last element are read.
@@ -124,7 +127,7 @@ def lazy_parameters() -> Iterator[None]:
             return parameter
         return nn.Parameter(lazy_copy(parameter), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(make_lazy):
+    with register_module_parameter_registration_hook(make_lazy):  # type: ignore[arg-type]
         yield
 
 
@@ -166,7 +169,7 @@ def _note_change(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         raise NotImplementedError(f"{func} cannot change a lazy tensor")
     target: LazyTensor = args[0]
     others = tree_map_only(Tensor, lambda each: lazy_copy(each if isinstance(each, LazyTensor) else each.clone()), args)
-    view, values = target._meta, target._values
+    view, values = target._meta, target._stored
     shape, before = values.shape, values.read
     overwrites = func.overloadpacket in _OVERWRITING and view.numel() == math.prod(shape)
     random_state = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in func.tags else None

@@ -17,8 +17,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils.hub import cached_file
 
 from cachepipe.config.recipe import required
+from cachepipe.config.storage import StorageSettings
 from cachepipe.config.teacher import ModelSettings
 from cachepipe.errors import CachepipeError, InputError, first_line, import_extra
+from cachepipe.memo import WORTHWHILE_BYTES, Memo, file_stamp
 from cachepipe.models.devices import is_out_of_memory
 from cachepipe.models.lazy import lazy_parameters
 from cachepipe.models.weight_files import find_weight_files, open_weights
@@ -39,6 +41,7 @@ class ModelSource:
     name: str
     role: str
     settings: ModelSettings
+    index_dir: Path | None = None  # where the hash of large weights is kept
 
     def __post_init__(self) -> None:
         """Refuse the paths that are often given by mistake: a file, a cache and a run's folder."""
@@ -106,7 +109,7 @@ class ModelSource:
         """A string that changes when the model does, and not when its folder moves.
 
         For a Hub model it is the commit. For a local one it is a hash of the configs, an adapter's base model, all the
-        weights and any trusted code, so it reads every weight file once.
+        weights and any trusted code, so it reads every weight file, unless `index_dir` has their hash.
         """
         if self.folder is None:
             return f"revision {self.revision}"
@@ -119,14 +122,23 @@ class ModelSource:
             settings.pop("transformers_version", None)
             digest.update(json.dumps(settings, sort_keys=True).encode())
         if self.adapter_base not in (None, self._location):
-            digest.update(ModelSource(str(self.adapter_base), self.role, self.settings).fingerprint.encode())
+            digest.update(
+                ModelSource(str(self.adapter_base), self.role, self.settings, self.index_dir).fingerprint.encode()
+            )
         weights = sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("*model*.bin"))
         code = sorted(self.folder.glob("*.py")) if self.settings.trust_remote_code else []
-        for path in weights + code:
-            with path.open("rb") as file:
-                while chunk := file.read(2**22):
-                    digest.update(chunk)
-        return digest.hexdigest()
+
+        def hash_files() -> str:
+            for path in weights + code:
+                with path.open("rb") as file:
+                    while chunk := file.read(2**22):
+                        digest.update(chunk)
+            return digest.hexdigest()
+
+        if sum(path.stat().st_size for path in weights) < WORTHWHILE_BYTES:
+            return hash_files()
+        stamps = [file_stamp(path) for path in weights + code]
+        return str(Memo(self.index_dir, "model", digest.hexdigest(), stamps).get(hash_files))
 
     def file_stamps(self) -> list[tuple[str, int, int]]:
         """Return the name, size and time of a local model's weight files, which show cheaply that it was replaced."""
@@ -274,8 +286,10 @@ class ModelSource:
         return _explain_errors(f"the {self.role}", self.name, self.role)
 
 
-def teacher_source(settings: ModelSettings) -> ModelSource:
-    return ModelSource(required(settings.model, "--teacher", "teacher.model"), "teacher", settings)
+def teacher_source(settings: ModelSettings, storage: StorageSettings) -> ModelSource:
+    return ModelSource(
+        required(settings.model, "--teacher", "teacher.model"), "teacher", settings, storage.index_folder
+    )
 
 
 def unsupported_adapter(name: str) -> InputError:
@@ -318,7 +332,7 @@ def _explain_errors(what: str, name: str, role: str) -> Iterator[None]:
     except CachepipeError:
         raise
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or "offload_folder" in str(error):  # fused experts cannot be read from the disk
             fix = "teacher.devices_per_worker or teacher.cpu_memory" if role == "teacher" else 'train.parallel = "fsdp"'
             raise CachepipeError(f"{name} does not fit in memory. Set {fix}.") from error
         is_lookup_error = isinstance(error, OSError) or "repo id" in str(error).lower()

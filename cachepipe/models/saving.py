@@ -98,7 +98,9 @@ def check_folder(folder: Path, input_ids: Tensor, expected: Tensor, tolerance: f
     try:
         source.tokenizer()
         with torch.random.fork_rng(devices=[]):
-            found = plain_logits(source.load_lazily(source.config.dtype) if is_large else source.load("auto"), input_ids)
+            found = plain_logits(
+                source.load_lazily(source.config.dtype) if is_large else source.load("auto"), input_ids
+            )
     except Exception as error:
         raise BadExportError(f"it does not load and run ({first_line(error.__cause__ or error)})") from error
     return check_logits(found, expected, tolerance)

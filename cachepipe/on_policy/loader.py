@@ -5,7 +5,7 @@ import math
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -19,6 +19,7 @@ from cachepipe.cache.store import open_store
 from cachepipe.cache.writer import Writer
 from cachepipe.config.data import DataSettings
 from cachepipe.config.recipe import Recipe
+from cachepipe.config.student import TrainSettings
 from cachepipe.data import Corpus, Renderer, prompt_split_of
 from cachepipe.documents import Split, Tokenized
 from cachepipe.errors import InputError
@@ -106,7 +107,11 @@ class OnPolicyLoader:
     Each rank answers and scores its share of a round as one unit of a scratch cache, which all ranks then read.
     """
 
-    def __init__(self, spec: RoundsSpec, objective: Objective, collator: Collator, dist: DistContext) -> None:
+    same_eval_examples = False
+
+    def __init__(
+        self, spec: RoundsSpec, objective: Objective, collator: Collator, dist: DistContext, _: TrainSettings
+    ) -> None:
         assert isinstance(objective, DistillObjective)
         recipe = spec.recipe
         self._spec, self._objective, self._collator, self._dist = spec, objective, collator, dist
@@ -183,7 +188,7 @@ class OnPolicyLoader:
         self._own_units[split] = units[dist.rank]
         examples = [example for unit in units for example in self._cache.examples(unit, held_out=None) or []]
         on_policy = [not fixed for _, documents, fixed in picked for _ in documents]
-        return [replace(example, on_policy=flag) for example, flag in zip(examples, on_policy, strict=True)]
+        return [example._replace(on_policy=flag) for example, flag in zip(examples, on_policy, strict=True)]
 
     def _write_unit(self, unit: int, share: Sequence[tuple[int, list[Tokenized], bool]]) -> None:
         replies = iter(self._answer([(position, documents[0]) for position, documents, fixed in share if not fixed]))

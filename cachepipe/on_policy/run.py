@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cachepipe.cache import records
-from cachepipe.config.recipe import Recipe, recipe_toml
+from cachepipe.config.recipe import Recipe
+from cachepipe.config.student import LENGTHS
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.data import Renderer, open_corpus, public_name
 from cachepipe.errors import InputError
@@ -22,10 +23,11 @@ from cachepipe.student.provenance import Origins
 from cachepipe.student.run import TRAINING_SECTIONS, distillation_job, student_spec
 from cachepipe.student.tokenizer import check_vocabulary
 from cachepipe.teacher.job import choose_teacher
-from cachepipe.training.folder import RunFolder, out_folder, recorded_identity, run_identity
+from cachepipe.training.folder import RunFolder, out_folder, recorded_identity, with_kept_defaults
+from cachepipe.training.trainer import run_job
 
 _UNUSED = {
-    "train": ("manifests", "combine", "weights", "steps", "epochs", "batch_tokens", "shuffle_units", "follow"),
+    "train": ("manifests", "combine", "weights", *LENGTHS, "batch_tokens", "shuffle_units", "follow"),
     "cache": ("out", "tokens_only", "like", "unit_rows", "workers", "nodes", "publish"),
     "eval": ("manifest",),
     "sample": ("out",),
@@ -39,8 +41,9 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
             raise InputError(f"{section}.{unused[0]} has no effect in rounds. Leave it out.")
     if recipe.train.parallel == "fsdp" and recipe.rounds.fixed_share < 1:
         raise InputError('A sharded student cannot sample. Use train.parallel = "ddp", with LoRA if memory is short.')
-    out, student = out_folder(recipe.train), student_source(recipe.student)
-    teacher_files = teacher_source(recipe.teacher)
+    recipe = with_kept_defaults(recipe)
+    out, student = out_folder(recipe.train), student_source(recipe.student, recipe.storage)
+    teacher_files = teacher_source(recipe.teacher, recipe.storage)
     teacher, tokenizer = choose_teacher(teacher_files, recipe), teacher_files.tokenizer()
     device = available_devices(recipe.teacher.devices, role="teacher")[0]
     identity = teacher.identity(tokenizer, _cache_settings(recipe), device, _sparse_codec(out))
@@ -69,14 +72,15 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     }
     shown = [source.model_copy(update={"path": public_name(source.path)}) for source in data.sources]
     resolved = recipe.model_copy(update={"data": data.model_copy(update={"sources": shown})})
-    text = recipe_toml(resolved, ("teacher", "data", "cache", *TRAINING_SECTIONS, "sample", "rounds"))
-    folder = RunFolder(out, run_identity(recipe, **fingerprints), ("rounds", recipe.rounds.rounds), text)
+    sections = ("teacher", "data", "cache", *TRAINING_SECTIONS, "sample", "rounds")
+    folder = RunFolder(out, resolved, sections, fingerprints, ("rounds", recipe.rounds.rounds))
     share = recipe.rounds.fixed_share
     best_metric = trained_metric([0.0] * (share < 1) + [loss_specs[0].ce_weight] * (share > 0), recipe.loss)
     origins = Origins(teachers=Origins.of([identity]).teachers, sources=[source.name for source in corpus.sources])
     trained = student_spec(recipe, student, own_tokenizer, [chats])
-    job = distillation_job(recipe, folder, trained, origins, loss_specs, partial(OnPolicyLoader, spec), best_metric)
-    result = job.run(recipe.student.devices)
+    job = distillation_job(folder, trained, origins, loss_specs, partial(OnPolicyLoader, spec), best_metric)
+    result = run_job(job)
+    corpus.remove_copies()
     if result:
         shutil.rmtree(out / "rounds-cache", ignore_errors=True)
     return result

@@ -50,7 +50,7 @@ def sample(recipe: Recipe) -> dict[str, Any]:
 
     The file appears when it is whole. Beside it, `<name>.state` says how far it is and what it was started with.
     """
-    settings, source = recipe.sample, student_source(recipe.student)
+    settings, source = recipe.sample, student_source(recipe.student, recipe.storage)
     if "://" in (name := required(settings.out, "--out", "sample.out")) or Path(name).is_dir():
         raise InputError("The --out of sample must be a local file, such as answers.jsonl.")
     out = Path(name).expanduser().absolute()
@@ -113,6 +113,7 @@ def sample(recipe: Recipe) -> dict[str, Any]:
             f"None of the {counts['rows']} rows has a prompt that fits ({dict(dropped)}). Check the fields."
         )
     partial.rename(out)
+    corpus.remove_copies()
     return _summary(out, counts, dropped)
 
 

@@ -3,25 +3,24 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from cachepipe.config.recipe import required
+from cachepipe.config.storage import StorageSettings
 from cachepipe.config.student import LoraSettings, StudentSettings
 from cachepipe.config.teacher import ModelSettings
 from cachepipe.errors import InputError
 from cachepipe.models import surgery
 from cachepipe.models.devices import compute_dtype
 from cachepipe.models.introspection import blocks, text_parameters
-from cachepipe.models.lazy import materialize
+from cachepipe.models.lazy import Weights, materialize
 from cachepipe.models.loading import Model, ModelSource, explain_model_errors
 from cachepipe.models.lora import add_lora, base_weights, loaded_lora, merged_weights
 from cachepipe.models.quantize import fake_quantize, unquantized_share
 
 log = logging.getLogger(__name__)
-# Whether layer surgery is checked by running the model. With "none" it is on the meta device, and needs only a config.
-Weights = Literal["checked", "unchecked", "none"]
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,10 @@ class Student:
     new_parameters: frozenset[str] = frozenset()  # the names of those of grown and reset blocks
 
 
-def student_source(settings: StudentSettings) -> ModelSource:
-    return ModelSource(required(settings.model, "--student", "student.model"), "student", settings)
+def student_source(settings: StudentSettings, storage: StorageSettings) -> ModelSource:
+    return ModelSource(
+        required(settings.model, "--student", "student.model"), "student", settings, storage.index_folder
+    )
 
 
 def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "checked") -> Student:
@@ -91,7 +92,9 @@ def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "c
     _choose_trainable(model, spec, adapted=adapter is not None)
     new_blocks = [blocks(model)[index] for index in (*range(depth, len(blocks(model))), *settings.reset_layers)]
     new_weights = {weight for block in new_blocks for weight in block.parameters()}
-    return Student(spec, model, adapter, frozenset(name for name, each in model.named_parameters() if each in new_weights))
+    return Student(
+        spec, model, adapter, frozenset(name for name, each in model.named_parameters() if each in new_weights)
+    )
 
 
 def load_for_inference(spec: StudentSpec, dtype: torch.dtype, device: torch.device) -> Model:

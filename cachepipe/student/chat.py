@@ -44,7 +44,8 @@ def cached_chat_format(ledger: Ledger, own_tokenizer: Any) -> ChatFormat:
     counts = ledger.manifest and ledger.manifest.counts
     has_prompts = not counts or counts.tokens - counts.loss_tokens > counts.documents
     if has_prompts or identity.data.get("learn") == "everything":
-        examples = ZippedCaches.of(ledger).in_production_order(held_out=None, units=None if counts else 1)
+        dataset = ZippedCaches.of(ledger, by_ranges=bool(identity.states()))
+        examples = dataset.in_production_order(held_out=None, units=None if counts else 1)
         first = next(examples, None)
         entries = [] if first is None else entries_of([first.entries[0].shard])
         documents = [entry.tokenized() for entry in entries[:: max(1, len(entries) // SAMPLED_DOCUMENTS)]]

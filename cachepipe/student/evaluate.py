@@ -13,9 +13,10 @@ from cachepipe.cache.locate import open_ledger
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.errors import InputError
 from cachepipe.logs import progress
-from cachepipe.models.backbone import Backbone, load_teacher_backbone
+from cachepipe.models.backbone import Backbone
 from cachepipe.models.devices import available_devices
 from cachepipe.models.loading import teacher_source
+from cachepipe.models.placement import load_teacher_backbone
 from cachepipe.student.build import Student, StudentSpec, load_for_inference, student_source
 from cachepipe.student.loss_spec import resolve_cached_loss
 from cachepipe.student.objective import DistillObjective
@@ -24,7 +25,7 @@ from cachepipe.targets import ExactTargets, LMHead
 from cachepipe.tensors import move
 from cachepipe.training.collate import MicroBatch, TeacherOutputs
 from cachepipe.training.distributed import DistContext
-from cachepipe.training.evaluation import evaluate, make_collator
+from cachepipe.training.evaluation import eval_chunks, evaluate, make_collator
 from cachepipe.training.loader import capped
 from cachepipe.training.metrics import finite_or_none
 from cachepipe.training.sampler import Example, ZippedCaches
@@ -57,7 +58,7 @@ def evaluate_student(
         or (targets.sparse and loss.temperature in (None, targets.temperature))
     )
     specs = resolve_cached_loss([ledger], loss) if from_cache else []
-    source = student_source(recipe.student)
+    source = student_source(recipe.student, recipe.storage)
     tokenizer = checked_tokenizer(source, [ledger], may_borrow=recipe.student.random_init)
 
     dist = DistContext(available_devices(recipe.student.devices, role="student")[0])
@@ -69,17 +70,17 @@ def evaluate_student(
 
     def examples() -> Iterator[Example]:
         held_out = {"eval": True, "train": False, "all": None}[split]
-        found = ZippedCaches.of(ledger).in_production_order(held_out=held_out)
+        found = ZippedCaches.of(ledger, by_ranges=split == "eval").in_production_order(held_out=held_out)
         with progress("eval", total=None if max_tokens else tokens) as bar:
             for example in capped(found, max_tokens) if max_tokens else found:
                 yield example
                 bar.update(example.tokens)
 
     temperature = loss.temperature or targets.temperature
-    metrics = evaluate(objective, examples(), collator, dist) if from_cache else None
+    metrics = evaluate(objective, eval_chunks(examples(), collator, dist), dist) if from_cache else None
     if live_teacher:
         rescore = partial(_rescore, *_load_teacher(recipe, ledger), temperature)
-        dense = evaluate(objective, examples(), collator, dist, rescore)
+        dense = evaluate(objective, eval_chunks(examples(), collator, dist), dist, rescore)
         metrics = dense and {**dense, "approximate": [], "from_cache": metrics and finite_or_none(metrics)}
     if metrics is None:
         raise InputError("loss.skip_first leaves no token to evaluate. Lower it.")
@@ -95,7 +96,7 @@ def evaluate_student(
 
 def _load_teacher(recipe: Recipe, ledger: Ledger) -> tuple[Backbone, LMHead]:
     settings = recipe.teacher
-    source = teacher_source(settings)
+    source = teacher_source(settings, recipe.storage)
     checked_tokenizer(source, [ledger])
     if (cached := ledger.plan.identity.teacher) and cached.fingerprint != source.fingerprint:
         log.warning("%s is not the teacher that wrote this cache, %s.", source.name, cached.name)

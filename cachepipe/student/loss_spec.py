@@ -33,6 +33,7 @@ class LossSpec:
     temperature: float
     ce_weight: float
     layer_pairs: tuple[LayerPair, ...] = ()
+    exact_width: int | None = None  # of the teacher's states, if its targets are exact
 
 
 def resolve_loss(
@@ -78,7 +79,8 @@ def resolve_loss(
                 loss.divergence,
             )
         weight = join_weights[number] / sum(join_weights) if join_weights else 1.0
-        specs.append(LossSpec(weight, loss.temperature or targets.temperature, loss.ce_weight or 0.0, layer_pairs))
+        temperature = loss.temperature or targets.temperature
+        specs.append(LossSpec(weight, temperature, loss.ce_weight or 0.0, layer_pairs, targets.width))
     return specs
 
 

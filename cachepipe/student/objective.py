@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from cachepipe.cache.states import StoredTargets
 from cachepipe.config.student import LossSettings, SampleSettings
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.documents import Tokenized
@@ -19,20 +20,21 @@ from cachepipe.losses.chunked import Term
 from cachepipe.losses.fused import evaluate_terms, fused_loss
 from cachepipe.losses.hidden import HiddenMatch
 from cachepipe.models.backbone import Backbone
+from cachepipe.models.costs import FlopCounter, rough_activations, traced_activations
 from cachepipe.models.devices import compute_dtype
 from cachepipe.models.generation import eos_token_ids, generate
-from cachepipe.models.introspection import blocks, layer_widths, position_limit
+from cachepipe.models.introspection import blocks, layer_widths, lm_head_layer, position_limit
 from cachepipe.models.loading import explain_model_errors
 from cachepipe.models.lora import set_lora_dropout
 from cachepipe.models.outputs import TOLERANCES, plain_logits
-from cachepipe.student.build import Student
+from cachepipe.student.build import Student, build_student
 from cachepipe.student.export import check_student, write_student
 from cachepipe.student.loss_spec import LossSpec
 from cachepipe.targets import ExactTargets, Targets
-from cachepipe.tensors import move
+from cachepipe.tensors import block_rows, chunk_rows, move
 from cachepipe.training.collate import LossGroup, MicroBatch
 from cachepipe.training.metrics import add_up
-from cachepipe.training.objective import TOKENS, Objective
+from cachepipe.training.objective import TOKENS, Footprint, Objective
 
 _TEXT_PROMPT_TOKENS, _LONGEST_PROMPT = 12, 512
 
@@ -55,7 +57,8 @@ class DistillObjective(Objective):
         best_metric: str,
     ) -> None:
         super().__init__()
-        self.model, self.backbone, self.student = student.model, Backbone(student.model, device), student
+        self.model, self.student = student.model, student
+        self.backbone = Backbone(student.model, device, student.spec.settings.layout)
         self.loss_specs, self.settings, self.device = loss_specs, settings, device
         self.dtype = compute_dtype(student.spec.settings.dtype, device)
         matched = {pair.student for spec in loss_specs for pair in spec.layer_pairs}
@@ -68,6 +71,7 @@ class DistillObjective(Objective):
             }
         )
         self.hidden_layers = [{pair.teacher for pair in spec.layer_pairs} for spec in loss_specs]
+        self._flops = FlopCounter.of(self.model)
         self.skip_first, self.best_metric = settings.skip_first, best_metric
         self.new_parameters = {f"model.{name}" for name in student.new_parameters}
         # Fake quantisation must round the fp32 weights, as the export will.
@@ -100,7 +104,7 @@ class DistillObjective(Objective):
         for teacher in group.teachers:
             spec = self.loss_specs[teacher.cache]
             for pair in spec.layer_pairs:
-                teacher_states = move(teacher.hidden[pair.teacher], self.device)
+                teacher_states = teacher.hidden[pair.teacher].decode(self.device)
                 distance = self.matches[pair.name(teacher.cache)](states[pair.student][positions], teacher_states)
                 hidden_loss = hidden_loss + distance * spec.weight / len(spec.layer_pairs)
         divergence = sum((weight * term_sums[index] for index, weight in enumerate(teacher_weights)), zero)
@@ -225,6 +229,35 @@ class DistillObjective(Objective):
         gathered_in_half = isinstance(self, FSDPModule) and self.gather_dtype is not None
         return gathered_in_half or any(weight.dtype == torch.bfloat16 for weight in self.model.parameters())
 
+    def flops(self, batch: MicroBatch) -> float:
+        return self._flops([len(ids) for ids in batch.input_ids], batch.loss_tokens)
+
+    def footprint(self, *, sharded: bool, traced: bool) -> Footprint:
+        weight_dtype = self.gather_dtype if sharded else None
+        activations = None
+        if traced:
+            stand_in = build_student(self.student.spec, self.device, "none").model
+            activations = traced_activations(stand_in, self.dtype, weight_dtype)
+        head, size = lm_head_layer(self.model).weight, self.dtype.itemsize
+        vocab_size, width = head.shape
+        # The fused loss holds the lm_head's gradient in fp32, the lm_head in the dtype of the products, and a chunk of
+        # logits. An exact teacher adds its own lm_head and chunk. Without Triton, blocks of the chunk are copied.
+        fixed = head.numel() * (4 * head.requires_grad + size * ((weight_dtype or head.dtype) != self.dtype))
+        exact = [spec.exact_width for spec in self.loss_specs if spec.exact_width]
+        fixed += sum(vocab_size * size * each for each in exact)
+        if self.device.type == "cpu":
+            fixed += 4 * vocab_size * block_rows(vocab_size, self.device) * (8 if exact else 1)
+        matched = sum(
+            pair.teacher_width + self.widths[pair.student] for each in self.loss_specs for pair in each.layer_pairs
+        )
+        return Footprint(
+            activations or rough_activations(self.model, self.dtype, weight_dtype),
+            loss_fixed=fixed,
+            loss_per_token=12 * width + 4 * sum(exact) + 20 * matched,
+            logits_per_token=vocab_size * size * (1 + len(exact)),
+            logits_rows=chunk_rows(vocab_size, self.dtype, self.device),
+        )
+
     def parameter_counts(self) -> dict[str, int]:
         weights = list(self.model.parameters())
         return {
@@ -235,9 +268,9 @@ class DistillObjective(Objective):
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def _on_device(self, targets: Targets) -> Targets:
+    def _on_device(self, targets: Targets | StoredTargets) -> Targets:
         """Move targets to the device. Exact ones take the run's temperature."""
-        if isinstance(targets, ExactTargets) and self.settings.temperature:
+        if isinstance(targets, ExactTargets | StoredTargets) and self.settings.temperature:
             targets = replace(targets, temperature=self.settings.temperature)
         return targets.to(self.device)
 

@@ -15,6 +15,7 @@ from cachepipe.cache.records import Identity, Origin, TargetsRecord
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.documents import Document, Tokenized
 from cachepipe.errors import CachepipeError
+from cachepipe.models.placement import WeightPlacement
 from cachepipe.models.vocabulary import id_range, vocabulary_fingerprint
 from cachepipe.targets import LMHead
 
@@ -61,6 +62,9 @@ class Teacher(Protocol):
     def identity(self, tokenizer: Any, cache: CacheSettings, device: torch.device, sparse_codec: str) -> Identity:
         """What its cache will hold, as far as that does not depend on the data. Refuses what it cannot store."""
 
+    def placement(self, devices: list[torch.device], *, planned: bool) -> WeightPlacement | None:
+        """Where its weights would go on a worker's GPUs, which are not here if they are only `planned`."""
+
     def load(self, identity: Identity, devices: list[torch.device]) -> Scorer: ...
 
 
@@ -69,6 +73,9 @@ class TokensOnly:
 
     def identity(self, tokenizer: Any, cache: CacheSettings, device: torch.device, sparse_codec: str) -> Identity:
         return tokens_identity(tokenizer, cache.seed)
+
+    def placement(self, devices: list[torch.device], *, planned: bool) -> None:
+        return None
 
     def load(self, identity: Identity, devices: list[torch.device]) -> Scorer:
         return self

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -20,10 +20,11 @@ _SCORED_TOKENS = 4096
 _SCORED_LOSS_TOKENS = 384  # of one document, so that the sample holds many
 
 
-def estimate(job: CacheJob) -> dict[str, Any]:
+def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
     """Estimate a cache's tokens, size and time, by tokenising a sample and running the teacher on part of it.
 
-    The totals are for the whole data, or for the sample alone if the data is a stream of unknown length.
+    The totals are for the whole data, or for the sample alone if the data is a stream of unknown length. In a plan
+    for `gpus` that need not be here, the teacher does not run: the size is then a typical one, and there is no time.
     """
     sample = job.data.sample(_COUNTED_ROWS)
     kept = sample.documents or kept_sample(job.data, _COUNTED_ROWS).documents
@@ -31,31 +32,18 @@ def estimate(job: CacheJob) -> dict[str, Any]:
     tokens = factor * sum(len(document.input_ids) for document in sample.documents)
     loss_tokens = factor * sum(int(document.loss_mask.sum()) for document in sample.documents)
 
-    chosen: list[Tokenized] = []
-    for index in permutation(len(kept), 0):
-        document = kept[index]
-        end = int(document.loss_mask.cumsum().searchsorted(_SCORED_LOSS_TOKENS)) + 1
-        chosen.append(replace(document, input_ids=document.input_ids[:end], loss_mask=document.loss_mask[:end]))
-        if sum(len(document.input_ids) for document in chosen) >= _SCORED_TOKENS:
-            break
-    scorer = job.teacher.load(job.plan.identity, job.placement.workers[0])
-    start = time.perf_counter()
-    documents = [doc for scored in scorer.score(chosen) for doc in scored.collect()]
-    seconds = time.perf_counter() - start
+    identity, placement = job.plan.identity, job.teacher.placement(job.placement.workers[0], planned=bool(gpus))
+    if gpus:
+        size, seconds = job.bytes_per_row * factor * sample.rows, None
+    else:
+        token_bytes, target_bytes, seconds_per_token = _measure(job, kept)
+        size = token_bytes * tokens + target_bytes * loss_tokens
+        size += factor * sum(ROW_OVERHEAD + len(document.source) for document in sample.documents)
+        size += state_bytes(identity.states(), factor * len(sample.documents), tokens, loss_tokens)
+        size += shard_overhead(identity) * max(job.plan.units or 1, size / job.recipe.cache.shard_size)
+        on_cpu = job.placement.workers[0][0].type == "cpu"  # there, a node's workers share the cores that were timed
+        seconds = seconds_per_token * tokens / job.placement.nodes / (1 if on_cpu else len(job.placement.workers))
 
-    identity = job.plan.identity
-    builder = ShardBuilder(identity)
-    for scored_document in documents:
-        builder.add(scored_document, *builder.encode(scored_document))
-    counts = builder.counts()
-    size = sum(len(each["targets"]) for each in builder.documents) * loss_tokens / counts.loss_tokens
-    size += sum(len(each["tokens"]) for each in builder.documents) * tokens / counts.tokens
-    size += factor * sum(ROW_OVERHEAD + len(document.source) for document in sample.documents)
-    size += state_bytes(identity, factor * len(sample.documents), tokens, loss_tokens)
-    size += shard_overhead(identity) * max(job.plan.units or 1, size / job.recipe.cache.shard_size)
-
-    workers = job.placement.nodes * len(job.placement.workers)
-    on_cpu = job.placement.workers[0][0].type == "cpu"  # there, a node's workers share the cores that we just timed
     free = job.store.free_bytes() if isinstance(job.store, LocalStore) else None
     return {
         "dry_run": True,
@@ -70,8 +58,31 @@ def estimate(job: CacheJob) -> dict[str, Any]:
         "shard_bytes": round(size),
         "free_bytes": free,
         "fits": None if free is None else size * share_left(job) <= free,
-        "seconds": seconds * tokens / counts.tokens / (job.placement.nodes if on_cpu else workers),
+        "seconds": seconds,
+        "workers": len(job.placement.workers),
+        "placement": placement and {**asdict(placement), "advice": placement.advice()},
     }
+
+
+def _measure(job: CacheJob, documents: list[Tokenized]) -> tuple[float, float, float]:
+    """Score the starts of some documents. Returns a token's bytes, a sparse target's, and a token's seconds."""
+    chosen: list[Tokenized] = []
+    for index in permutation(len(documents), 0):
+        document = documents[index]
+        end = int(document.loss_mask.cumsum().searchsorted(_SCORED_LOSS_TOKENS)) + 1
+        chosen.append(replace(document, input_ids=document.input_ids[:end], loss_mask=document.loss_mask[:end]))
+        if sum(len(document.input_ids) for document in chosen) >= _SCORED_TOKENS:
+            break
+    scorer = job.teacher.load(job.plan.identity, job.placement.workers[0])
+    start = time.perf_counter()
+    scored = [document for batch in scorer.score(chosen) for document in batch.collect()]
+    seconds = time.perf_counter() - start
+    builder = ShardBuilder(job.plan.identity)
+    for each in scored:
+        builder.add(each, *builder.encode(each))
+    counts = builder.counts()
+    tokens, targets = (sum(len(each[column]) for each in builder.documents) for column in ("tokens", "targets"))
+    return tokens / counts.tokens, targets / counts.loss_tokens, seconds / counts.tokens
 
 
 def share_left(job: CacheJob) -> float:
@@ -81,11 +92,11 @@ def share_left(job: CacheJob) -> float:
     return 1 - len(job.existing.committed_units()) / job.plan.units
 
 
-def require_room(job: CacheJob) -> None:
-    """Refuse a local cache that cannot fit. The teacher runs for this only if a typical size nears the free space."""
+def require_room(job: CacheJob, left: float) -> None:
+    """Refuse a local cache whose share `left` cannot fit. The teacher runs only if a typical size nears the limit."""
     if not isinstance(job.store, LocalStore) or job.data.rows is None:
         return
-    free, left = job.store.free_bytes(), share_left(job)
+    free = job.store.free_bytes()
     if 3 * job.bytes_per_row * job.data.rows * left <= free:
         return
     needed = estimate(job)["shard_bytes"] * left

@@ -16,15 +16,18 @@ from cachepipe.cache.records import Identity, Origin, Plan
 from cachepipe.cache.shard import state_bytes
 from cachepipe.cache.store import open_store
 from cachepipe.cache.store.base import Store
+from cachepipe.config.data import DataSettings
 from cachepipe.config.recipe import Recipe, required
+from cachepipe.config.student import FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS
 from cachepipe.data import open_corpus
 from cachepipe.documents import Rendered
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import fit_length
-from cachepipe.models.loading import ModelSource
+from cachepipe.models.loading import ModelSource, teacher_source
 from cachepipe.models.vocabulary import require_same_ids
 from cachepipe.teacher.base import Teacher, TokensOnly
 from cachepipe.teacher.placement import Placement, assign_devices
+from cachepipe.teacher.rows import looks_sorted, rows_for_tokens
 from cachepipe.teacher.transformers_teacher import TransformersTeacher
 from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource
 
@@ -52,8 +55,11 @@ class CacheJob:
     bytes_per_row: float  # typical, without having run the teacher
 
 
-def prepare(recipe: Recipe) -> CacheJob:
-    """Check the recipe against the data, the teacher's config and any cache at --out, and choose the unit's size."""
+def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
+    """Check the recipe against the data, the teacher's config and any cache at --out, and choose the unit's size.
+
+    A dry run may give a number of `gpus` to plan for.
+    """
     cache = recipe.cache
     store = open_store(required(cache.out, "--out", "cache.out"), recipe.storage)
     existing = existing_cache(store)
@@ -61,7 +67,7 @@ def prepare(recipe: Recipe) -> CacheJob:
         log.warning(
             "--shard-size is %d bytes, so each document gets a shard. Add a suffix, as in 512MB.", cache.shard_size
         )
-    placement = assign_devices(recipe.teacher, cache)
+    placement = assign_devices(recipe.teacher, cache, gpus)
     model = _model_source(recipe, existing)
     tokenizer = (model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)).tokenizer()
     teacher = choose_teacher(model, recipe)
@@ -75,14 +81,15 @@ def prepare(recipe: Recipe) -> CacheJob:
         shared = {key: getattr(like.plan.identity, key) for key in ("template", "sources", "data")}
         # Joined caches are read together, so they keep one order of production.
         unit_rows, order_seed = like.plan.unit_rows, like.plan.order_seed
+        is_sorted = like.plan.provenance.get("row_order") == "sorted"
     else:
         data = fit_length(recipe.data, model) if model else recipe.data
         if identity.targets.sparse and data.max_length * (cache.top_k + 1) > MAX_ENTRIES:
             raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
-        pinned = [each.fingerprint for each in existing.plan.identity.sources] if existing else []
-        unit_source = units = CorpusUnits(open_corpus(data, recipe.storage, pinned=pinned), tokenizer, data)
+        unit_source = units = _open_data(recipe, data, tokenizer, existing)
+        described = units.settings.identity() | ({"max_tokens": cache.max_tokens} if cache.max_tokens else {})
         sources = [Origin(name=each.name, fingerprint=each.fingerprint) for each in units.corpus.sources]
-        shared = {"template": units.renderer.template_fingerprint, "sources": sources, "data": data.identity()}
+        shared = {"template": units.renderer.template_fingerprint, "sources": sources, "data": described}
         unit_rows, order_seed = cache.unit_rows, None if unit_source.rows is None else cache.seed
     identity = identity.model_copy(update=shared)
     if existing:
@@ -94,10 +101,23 @@ def prepare(recipe: Recipe) -> CacheJob:
     size = _typical_bytes(identity, tokens, loss_tokens)
     unit_rows = unit_rows or choose_unit_rows(unit_source.rows, tokens, size)
     unit_count = None if unit_source.rows is None else -(-unit_source.rows // unit_rows)
+    if not cache.like:
+        is_sorted = (
+            not (existing or recipe.data.shuffle)
+            and (unit_count or 0) > FEWEST_SHUFFLE_UNITS
+            and looks_sorted(sample.documents)
+        )
+        if is_sorted and (unit_count or 0) > MOST_SHUFFLE_UNITS:
+            log.warning(
+                "Neighbouring rows are alike, as in data that is sorted by topic or source, and training will shuffle "
+                "only %s of them at a time. Add --shuffle.",
+                f"{MOST_SHUFFLE_UNITS * unit_rows:,}",
+            )
+    names = cache.names() | ({"row_order": "sorted"} if is_sorted else {})
     plan = (
         existing.plan
         if existing
-        else new_plan(identity, unit_rows=unit_rows, units=unit_count, order_seed=order_seed, **cache.names())
+        else new_plan(identity, unit_rows=unit_rows, units=unit_count, order_seed=order_seed, **names)
     )
     return CacheJob(recipe, store, plan, existing, teacher, tokenizer, unit_source, placement, tokens, size)
 
@@ -116,7 +136,28 @@ def _model_source(recipe: Recipe, existing: Ledger | None) -> ModelSource | None
     pinned = existing.plan.identity.teacher if existing else None
     if pinned and pinned.name == name and not settings.revision and not Path(name).exists():
         settings = settings.model_copy(update={"revision": pinned.revision})
-    return ModelSource(name, "teacher", settings)
+    return teacher_source(settings, recipe.storage)
+
+
+def _open_data(recipe: Recipe, data: DataSettings, tokenizer: Any, existing: Ledger | None) -> CorpusUnits:
+    """Open the sources, and turn a budget of tokens into a limit on rows. A cache keeps its first limit."""
+    pinned = [each.fingerprint for each in existing.plan.identity.sources] if existing else []
+
+    def open_rows(rows: int | None) -> CorpusUnits:
+        limited = data.model_copy(update={"max_rows": min(filter(None, (rows, data.max_rows)), default=None)})
+        return CorpusUnits(open_corpus(limited, recipe.storage, pinned=pinned), tokenizer, limited)
+
+    if not (max_tokens := recipe.cache.max_tokens):
+        return open_rows(None)
+    began = existing.plan.identity.data if existing else {}
+    rows = (
+        int(str(began["max_rows"])) if began.get("max_tokens") == max_tokens else rows_for_tokens(open_rows, max_tokens)
+    )
+    units = open_rows(rows)
+    log.info(
+        "--max-tokens is approximate: by a sample, it takes %s rows.", f"{units.rows or units.settings.max_rows:,}"
+    )
+    return units
 
 
 def _open_like(recipe: Recipe, identity: Identity, tokenizer: Any) -> Ledger:
@@ -150,7 +191,7 @@ def _typical_bytes(identity: Identity, tokens: float, loss_tokens: float) -> flo
     """What a document of this length usually takes in a shard."""
     targets = identity.targets
     target_bytes = sparse_codec(targets).typical_bytes(targets) if targets.sparse else 0
-    return 150 + 2 * tokens + target_bytes * loss_tokens + state_bytes(identity, 1, tokens, loss_tokens)
+    return 150 + 2 * tokens + target_bytes * loss_tokens + state_bytes(identity.states(), 1, tokens, loss_tokens)
 
 
 def choose_unit_rows(rows: int | None, tokens: float, size: float) -> int:

@@ -6,9 +6,7 @@ of the units, then whatever is still missing. There is no barrier, lock or lease
 
 import logging
 import time
-from collections.abc import Iterator
 from functools import partial
-from itertools import count
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
@@ -17,7 +15,6 @@ from cachepipe.cache.assets import write_assets
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import ledger_of, publish, publishing_path
 from cachepipe.cache.plan import adopt_plan
-from cachepipe.cache.records import End, dump_record
 from cachepipe.cache.verify import verify
 from cachepipe.cache.writer import Writer
 from cachepipe.config.recipe import Recipe
@@ -26,21 +23,22 @@ from cachepipe.errors import DamagedCacheError
 from cachepipe.logs import progress
 from cachepipe.models.vocabulary import save_tokenizer
 from cachepipe.processes import run_workers
-from cachepipe.shuffling import permutation
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
 from cachepipe.teacher.base import Scorer
 from cachepipe.teacher.estimate import require_room, share_left
 from cachepipe.teacher.job import CacheJob, prepare
+from cachepipe.teacher.schedule import RECHECK_SECONDS, is_committed, units_to_score
 from cachepipe.teacher.units import row_counts
 
 log = logging.getLogger(__name__)
-_RECHECK_SECONDS = 2  # how often a worker looks whether another has finished the unit in its hands
+CHECKED_UNITS = 256  # of the latest commits, when a cache resumes. `Ledger.finish` checks all.
 
 
 def build_cache(recipe: Recipe) -> dict[str, Any]:
     """Run the teacher on the units that are missing, and write the manifest. Returns the cache's summary."""
     job = prepare(recipe)
-    refuse_damage(job.existing)
+    if job.placement.node == 0 or not (job.existing and job.existing.manifest):
+        refuse_damage(job.existing)
     if recipe.cache.publish:
         publishing_path(recipe.cache.publish, job.store.location)
     if job.existing and job.existing.manifest:
@@ -48,15 +46,17 @@ def build_cache(recipe: Recipe) -> dict[str, Any]:
         ledger = job.existing
     else:
         _write_units(job)
-        ledger = ledger_of(job.store).finish()
+        ledger = ledger_of(job.store)
+        ledger = ledger if ledger.manifest else ledger.finish()  # another node may have been quicker
+    job.data.release()
     return finalize(ledger, recipe.cache)
 
 
 def refuse_damage(existing: Ledger | None) -> None:
-    """Refuse to add to a cache whose records or file sizes show damage."""
+    """Refuse to add to a cache whose records or file sizes show damage. If unfinished, its latest units count."""
     if existing is None:
         return
-    findings = verify(existing.store, quick=True)
+    findings = verify(existing.store, quick=True, latest=None if existing.manifest else CHECKED_UNITS)
     # Assets that a repair has removed are as missing as its units, and are rebuilt with them.
     repaired = findings.bad_records == [records.ASSETS] and not existing.manifest and not existing.find_assets()
     if findings.problems and not repaired:
@@ -78,7 +78,7 @@ def _write_units(job: CacheJob) -> None:
     if left < 1:
         log.info("Resuming: %.0f%% of the units are left.", 100 * left)
     job.store.check_writable()
-    require_room(job)
+    require_room(job, left)
     workers = len(job.placement.workers)
     tokens = job.data.rows and round(job.tokens_per_row * job.data.rows * left / job.placement.nodes)
     run_workers(partial(run_worker, job, tokens, RawArray("q", workers)), workers)
@@ -102,10 +102,7 @@ def run_worker(job: CacheJob, tokens_left: int | None, tokens_done: Any, index: 
         Writer(ledger, rank=rank, shard_size=job.recipe.cache.shard_size, device=devices[0]) as writer,
         progress("cache", total=tokens_left, show=index == 0) as bar,
     ):
-        for unit in _missing_units(job, ledger, writer, index, rank):
-            rendered = job.data.load(unit, ledger.plan.unit_rows)
-            if not rendered.rows:  # past the end of a stream
-                continue
+        for unit, rendered in units_to_score(job, ledger, index, rank, writer.drain):
             checked = time.monotonic()
             for scored in scorer.score(rendered.documents):
                 if stop_requested():
@@ -114,9 +111,9 @@ def run_worker(job: CacheJob, tokens_left: int | None, tokens_done: Any, index: 
                 tokens_done[index] += scored.tokens
                 bar.total = bar.total and max(bar.total, sum(tokens_done))
                 bar.update(sum(tokens_done) - bar.n)
-                if time.monotonic() - checked > _RECHECK_SECONDS:
+                if time.monotonic() - checked > RECHECK_SECONDS:
                     checked = time.monotonic()
-                    if _committed(ledger, unit):
+                    if is_committed(ledger, unit):
                         writer.abandon()
                         break
             else:
@@ -127,41 +124,3 @@ def run_worker(job: CacheJob, tokens_left: int | None, tokens_done: Any, index: 
 def store_assets(ledger: Ledger, tokenizer: Any, scorer: Scorer | None) -> None:
     """Write what a cache keeps once: the tokenizer, and any of the teacher's weights that its states need."""
     write_assets(ledger, partial(save_tokenizer, tokenizer), *(scorer.assets() if scorer else ()))
-
-
-def _missing_units(job: CacheJob, ledger: Ledger, writer: Writer, index: int, rank: int) -> Iterator[int]:
-    """The units for this worker: its own share first, and then any that the others have not finished."""
-    plan, placement = ledger.plan, job.placement
-    first, stride = placement.node + placement.nodes * index, placement.nodes * len(placement.workers)
-
-    def still_missing(units: Iterator[int] | list[int]) -> Iterator[int]:
-        done = set(ledger.committed_units())
-        for unit in units:
-            if stop_requested():
-                raise StoppedError
-            if unit not in done and not _committed(ledger, unit):
-                yield unit
-
-    def stream_share() -> Iterator[int]:
-        """A stream's length is learned by reading it. The worker that reaches its end records that for all."""
-        for unit in count(first, stride):
-            if job.data.rows is not None:
-                ledger.store.create(
-                    records.END, dump_record(End(plan=plan.id, units=-(-job.data.rows // plan.unit_rows)))
-                )
-            if (units := ledger.units()) is not None and unit >= units:
-                return
-            yield unit
-
-    yield from still_missing(stream_share() if plan.units is None else plan.production_order(plan.units)[first::stride])
-    writer.drain()
-    units = ledger.units()
-    assert units is not None
-    # A stream can only be read forwards. Otherwise workers that help out should rarely pick the same unit.
-    yield from still_missing(
-        list(range(units)) if plan.order_seed is None else permutation(units, rank, plan.order_seed)
-    )
-
-
-def _committed(ledger: Ledger, unit: int) -> bool:
-    return ledger.store.size(records.commit_name(unit)) is not None

@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 
 from cachepipe.cache.records import Identity
+from cachepipe.cache.states import narrowed
 from cachepipe.documents import Document, Tokenized
 from cachepipe.targets import ExactTargets, LMHead, SparseTargets, Targets, cat_sparse
 from cachepipe.teacher.base import ScoredBatch
@@ -29,11 +30,13 @@ def build_targets(
     positions = move(torch.from_numpy(np.flatnonzero(loss_mask) - 1), states["final"].device)  # t - 1 predicts t
     final, record = states["final"][positions], identity.targets
     finite = torch.ones(len(loss_mask), dtype=torch.bool, device=final.device)
-    for layer in identity.hidden:
-        finite &= states[layer].isfinite().all(1).to(finite.device)
+    stored = {layer: narrowed(states[layer], codec) for layer, codec in identity.hidden.items()}
+    for values in stored.values():
+        finite &= values.isfinite().all(1).to(finite.device)
 
     targets: Targets
     if record.kind == "exact":
+        final = narrowed(final, identity.states()["targets"])
         finite[positions] &= final.isfinite().all(1)
         targets, size = ExactTargets(_to_host(final), lm_head, record.temperature, record.vocab_size), final.nbytes
     else:
@@ -42,7 +45,7 @@ def build_targets(
         finite[positions] &= sparse.finite().to(finite.device)
         copies = {name: _to_host(value) for name, value in vars(sparse).items() if torch.is_tensor(value)}
         targets, size = replace(sparse, **copies), 2 * sparse.ids.nbytes  # type: ignore[arg-type]
-    hidden, finite = {layer: _to_host(states[layer]) for layer in identity.hidden}, _to_host(finite)
+    hidden, finite = {layer: _to_host(values) for layer, values in stored.items()}, _to_host(finite)
     devices = {lm_head.weight.device, *(values.device for values in states.values())}
     copied = [torch.cuda.current_stream(device).record_event() for device in devices if device.type == "cuda"]
 

@@ -13,10 +13,11 @@ from cachepipe.cache.records import Identity, TeacherRecord
 from cachepipe.config.teacher import CacheSettings, TeacherSettings
 from cachepipe.documents import Tokenized
 from cachepipe.errors import CachepipeError, InputError
-from cachepipe.models.backbone import Backbone, load_teacher_backbone
+from cachepipe.models.backbone import Backbone
 from cachepipe.models.devices import DTYPE_NAMES, compute_dtype, is_out_of_memory
 from cachepipe.models.introspection import layer_widths, lm_head_layer
 from cachepipe.models.loading import ModelSource
+from cachepipe.models.placement import WeightPlacement, load_teacher_backbone, memory_limits, place_weights
 from cachepipe.targets import LMHead
 from cachepipe.teacher.base import ScoredBatch, tokens_identity
 from cachepipe.teacher.target_builder import build_targets
@@ -46,6 +47,12 @@ class TransformersTeacher:
         dtype = DTYPE_NAMES[compute_dtype(self.settings.dtype, device)]
         teacher = TeacherRecord(name=source.name, fingerprint=source.fingerprint, dtype=dtype, revision=source.revision)
         return Identity.model_validate(dict(base) | {"teacher": teacher, "targets": targets, "hidden": hidden})
+
+    def placement(self, devices: list[torch.device], *, planned: bool) -> WeightPlacement | None:
+        if devices[0].type == "cpu":
+            return None
+        memory = memory_limits(self.settings, devices, planned=planned)
+        return place_weights(self.source, compute_dtype(self.settings.dtype, devices[0]), memory)
 
     def load(self, identity: Identity, devices: list[torch.device]) -> "TransformersScorer":
         if devices[0].type == "cuda":

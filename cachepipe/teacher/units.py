@@ -28,6 +28,9 @@ class UnitSource(Protocol):
     def sample(self, rows: int) -> Rendered:
         """About that many rows, for estimates."""
 
+    def release(self) -> None:
+        """Remove what was kept on the disk to read the data again, once the cache is finished."""
+
 
 @dataclass
 class CorpusUnits:
@@ -59,6 +62,9 @@ class CorpusUnits:
         starts = (self.rows * run // runs for run in range(runs))
         return self.renderer.render([row for start in starts for row in self.corpus.read(start, start + _RUN_ROWS)])
 
+    def release(self) -> None:
+        self.corpus.remove_copies()
+
 
 @dataclass(frozen=True)
 class CachedUnits:
@@ -86,6 +92,9 @@ class CachedUnits:
         total = Counts.total(map(row_counts, parts))
         documents = [document for part in parts for document in part.documents]
         return Rendered(documents, total.rows, total.dropped, total.altered, total.source_rows)
+
+    def release(self) -> None:
+        """Copies of remote shards have their own limit."""
 
 
 def row_counts(rendered: Rendered) -> Counts:

@@ -6,6 +6,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ class TrainState(Record):
     last_eval: dict[str, Any] | None = None
     lr: float | None = None  # of the last step
     lr_ramp: int = 0  # the steps that are left of a second warm-up
+    decayed_for: int | None = None  # once a wsd schedule has begun its decay, the length that the run then had
 
 
 class Marker(Record):
@@ -56,7 +58,10 @@ class Checkpoints:
         self._run, self._folder, self._identity, self._dist = run, run / "checkpoints", identity, dist
 
     def save(self, tensors: dict[str, Tensor], state: TrainState, *, keep: int | None) -> None:
-        """Write a checkpoint, and then remove all but the last `keep`. With None it is an error's, and removes none."""
+        """Write a checkpoint, and then remove all but the last `keep`. With None it is an error's, and removes none.
+
+        The last one from before a wsd schedule's decay also stays, since a longer run goes on from there.
+        """
         tmp, final = self._folder / _WRITING, self._folder / f"step-{state.step:08d}"
 
         def commit() -> None:
@@ -69,8 +74,10 @@ class Checkpoints:
                 shutil.rmtree(stale)
             tmp.rename(final)
             sync(self._folder)
+            stable = next(filter(_before_decay, self.existing()), None) if state.decayed_for else None
             for old in self.existing()[keep:] if keep else ():
-                shutil.rmtree(old)
+                if old != stable:
+                    shutil.rmtree(old)
 
         self._dist.on_main(lambda: shutil.rmtree(tmp, ignore_errors=True))
         try:
@@ -101,6 +108,23 @@ class Checkpoints:
             )
         return TrainState()
 
+    def rewind(self, length: int) -> int | None:
+        """Set aside the checkpoints of a shorter run's wsd decay, if a whole one is older. Returns that one's step."""
+        markers = self._dist.on_main(lambda: [_read_marker(path) for path in self.existing()])
+        if not any(marker and (marker.progress.decayed_for or length) < length for marker in markers):
+            return None
+        for stable, state in self.whole():
+            if not state.decayed_for:
+                self._dist.on_main(partial(self._set_aside_after, stable))
+                return state.step
+        return None
+
+    def _set_aside_after(self, stable: Path) -> None:
+        log.info("The longer run goes on from %s, before the decay.", stable.name)
+        for path in self.existing():
+            if path > stable:
+                log.info("%s is moved to %s, and can be deleted.", path.name, set_aside(path, self._run))
+
     def load(self, tensors: dict[str, Tensor], path: Path) -> None:
         """Fill `tensors` in place. They may be only some of the checkpoint's, which any number of ranks saved."""
         self._transfer(load, tensors, path)
@@ -108,9 +132,7 @@ class Checkpoints:
     def whole(self) -> Iterator[tuple[Path, TrainState]]:
         """Yield each checkpoint that passes its checksums, the latest first."""
         for path in self._dist.on_main(self.existing):
-            marker = None
-            with suppress(FileNotFoundError, DamagedCacheError):
-                marker = load_record(Marker, (path / MARKER).read_bytes(), str(path / MARKER))
+            marker = _read_marker(path)
             if marker is None or self._checksums(path, sorted(marker.files)) != marker.files:
                 log.warning("%s is incomplete or damaged, so it is passed over.", path)
                 continue
@@ -155,3 +177,14 @@ class Checkpoints:
         own = names[self._dist.rank :: self._dist.world_size]
         found = {name: file_checksum(folder / name) for name in own if (folder / name).is_file()}
         return {name: checksum for share in self._dist.gather(found) for name, checksum in share.items()}
+
+
+def _read_marker(checkpoint: Path) -> Marker | None:
+    with suppress(FileNotFoundError, DamagedCacheError):
+        return load_record(Marker, (checkpoint / MARKER).read_bytes(), str(checkpoint / MARKER))
+    return None
+
+
+def _before_decay(checkpoint: Path) -> bool:
+    marker = _read_marker(checkpoint)
+    return marker is not None and not marker.progress.decayed_for

@@ -1,7 +1,9 @@
 """From a step's examples to the micro-batches of one rank. This is where documents are decoded."""
 
+import heapq
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
@@ -9,7 +11,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from cachepipe.cache.reader import Packed, load_packed
+from cachepipe.background import map_ahead
+from cachepipe.cache.reader import Entry, Packed, load_packed
+from cachepipe.cache.states import StoredStates, StoredTargets
 from cachepipe.targets import Targets
 from cachepipe.training.sampler import Example
 
@@ -19,11 +23,11 @@ Grouping = Callable[[Sequence[int]], list[list[int]]]  # lengths -> the indices 
 
 @dataclass(frozen=True)
 class TeacherOutputs:
-    """What one cache holds for N loss tokens."""
+    """What one cache holds for N loss tokens. States are as they are stored, to be decoded on the device."""
 
     cache: int  # its number within the run
-    targets: Targets | None
-    hidden: dict[str, Tensor]  # layer -> [N, H], at the same positions as the student's states
+    targets: Targets | StoredTargets | None
+    hidden: dict[str, StoredStates]  # layer -> [N, H], at the same positions as the student's states
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Collator:
     world_size: int
     skip_first: int = 0
     hidden_layers: Sequence[Collection[str]] = ()  # for each cache, the stored layers to read
+    device: torch.device | None = None  # for a GPU, states are read into pinned memory
     skipped: Collection[str] = ()  # the names of documents to leave out
     met: set[str] = field(default_factory=set)  # those of them that have come up
 
@@ -74,13 +79,15 @@ class Collator:
         if self.skipped:
             examples = self._without_skipped(examples)
         shares: list[list[Example]] = [[] for _ in range(self.world_size)]
-        loads = [0] * self.world_size
-        for example in sorted(examples, key=lambda example: -example.tokens):
-            lightest = loads.index(min(loads))
+        loads = [(0, rank) for rank in range(self.world_size)]  # a heap
+        for example in sorted(examples, key=attrgetter("tokens"), reverse=True):
+            load, lightest = loads[0]
             shares[lightest].append(example)
-            loads[lightest] += example.tokens
+            heapq.heapreplace(loads, (load + example.tokens, lightest))
         groupings = [self.grouping([example.tokens for example in share]) for share in shares]
-        own = [self._pack([shares[self.rank][index] for index in indices]) for indices in groupings[self.rank]]
+        groups = [[shares[self.rank][index] for index in indices] for indices in groupings[self.rank]]
+        is_remote = any(entry.shard.is_remote for group in groups for entry in group[0].entries)
+        own = list(map_ahead(self._pack, groups, 4 if is_remote else 1))
         return own + [MicroBatch.filler()] * (max(map(len, groupings)) - len(own))
 
     def _without_skipped(self, examples: Sequence[Example]) -> list[Example]:
@@ -98,13 +105,14 @@ class Collator:
             members = list(run)
             lengths = [example.tokens for example in members]
             by_cache = {
-                cache: load_packed(entries, self.hidden_layers[cache] if self.hidden_layers else ())
+                cache: self._load(cache, entries)
                 for cache, entries in zip(caches, zip(*(each.entries for each in members), strict=True), strict=True)
             }
             packed = by_cache[caches[0]]  # they all have the same tokens
             label_positions, kept = torch.from_numpy(packed.loss_mask.numpy().nonzero()[0]), None
             if self.skip_first:
-                kept = torch.cat([torch.arange(length) for length in lengths])[label_positions] >= self.skip_first
+                offsets = torch.cat([torch.arange(length) for length in lengths])[label_positions]
+                kept = (offsets >= self.skip_first).nonzero()[:, 0]
                 label_positions = label_positions[kept]
             positions = label_positions - 1
             teachers = [_teacher_outputs(cache, each, positions, kept) for cache, each in by_cache.items()]
@@ -114,9 +122,14 @@ class Collator:
             start += len(packed.input_ids)
         return MicroBatch(input_ids, groups, sources)
 
+    def _load(self, cache: int, entries: Sequence[Entry]) -> Packed:
+        on_gpu = self.device is not None and self.device.type == "cuda"
+        with torch.cuda.device(self.device) if on_gpu else nullcontext():  # a new thread would start on GPU 0
+            return load_packed(entries, self.hidden_layers[cache] if self.hidden_layers else (), pin=on_gpu)
+
 
 def _teacher_outputs(cache: int, packed: Packed, positions: Tensor, kept: Tensor | None) -> TeacherOutputs:
-    """Take the states at `positions` and, if not all rows of the targets are wanted, those that `kept` marks."""
+    """Take the states at `positions` and, if not all rows of the targets are wanted, those that `kept` lists."""
     targets = packed.targets if packed.targets is None or kept is None else packed.targets[kept]
     return TeacherOutputs(cache, targets, {layer: states[positions] for layer, states in packed.hidden.items()})
 
@@ -130,3 +143,8 @@ def out_of_memory_message(batch: MicroBatch) -> str:
         f'{max(lengths)}). {advice}, or set train.gradient_checkpointing = true or train.parallel = "fsdp". '
         "--micro-batch-tokens and those two may change when you resume."
     )
+
+
+def default_micro_batch_tokens(device: torch.device) -> int:
+    """The size of a micro-batch where neither a setting nor `defaults.py` has chosen one."""
+    return 8192 if device.type == "cuda" else 1024

@@ -1,5 +1,6 @@
 """The processes of one run, started by us or by torchrun."""
 
+import gc
 import logging
 import os
 import tempfile
@@ -12,12 +13,16 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from cachepipe.errors import CachepipeError, InputError
+from cachepipe.errors import CachepipeError, InputError, first_line
+from cachepipe.launcher import Launch, torchrun_launch
 from cachepipe.models.devices import available_devices
 from cachepipe.processes import run_workers
+from cachepipe.training.watchdog import Watchdog
 
 Result = TypeVar("Result")
-_TIMEOUT = timedelta(hours=6)  # a rank may wait for a unit, or for another to export a large model
+# A rank may wait for a unit, or for another to export a large model, but never in a GPU's collective. These limits are
+# a last resort, behind the watchdog. The GPUs' is also the time that the ranks have to find each other.
+_HOST_TIMEOUT, _GPU_TIMEOUT = timedelta(hours=6), timedelta(minutes=20)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class DistContext:
     world_size: int = 1
     local_rank: int = 0
     host_group: Any = None
+    local_world_size: int = 1
 
     @property
     def is_main(self) -> bool:
@@ -46,6 +52,12 @@ class DistContext:
         if self.world_size > 1:
             distributed.all_reduce(totals, group=self.host_group)
         return totals.tolist()
+
+    def max(self, value: float) -> float:
+        largest = torch.tensor(value, dtype=torch.float64)
+        if self.world_size > 1:
+            distributed.all_reduce(largest, distributed.ReduceOp.MAX, group=self.host_group)
+        return largest.item()
 
     def sum_by_name(self, values: dict[str, float]) -> dict[str, float]:
         """Sum named values over the ranks. Every rank must give the same names, in the same order."""
@@ -93,48 +105,65 @@ class DistContext:
         return result
 
 
-def launch(work: Callable[[DistContext], Result], *, devices: list[str], workers: int | None) -> Result | None:
+def local_world_size(devices: list[torch.device], workers: int | None) -> int:
+    """How many ranks to start on this node, where no launcher has started them."""
+    if workers and devices[0].type == "cuda" and workers > len(devices):
+        raise InputError(f"--workers is {workers}, and there are {len(devices)} GPUs to use. Lower it.")
+    return workers or len(devices)
+
+
+def launch(
+    work: Callable[[DistContext], Result], *, devices: list[str], workers: int | None, rank_timeout: float = 120
+) -> Result | None:
     """Run `work` on every rank: torchrun's, or ones started here. Returns rank 0's result, and None on other ranks."""
     found = available_devices(devices, role="student")
-    if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        if workers not in (None, int(os.environ.get("LOCAL_WORLD_SIZE", world_size))):
+    if (place := torchrun_launch()) and place.world_size > 1:
+        if workers not in (None, place.local_world_size, place.world_size):
             raise InputError("Under torchrun, its --nproc-per-node sets the number of workers. Leave --workers out.")
-        if rank:
+        if place.rank:
             logging.getLogger("cachepipe").setLevel(logging.WARNING)
-        result = _join(work, found, "env://", world_size, int(os.environ.get("LOCAL_RANK", "0")), rank)
-        return None if rank else result
-    world_size = workers or len(found)
-    if found[0].type == "cuda" and world_size > len(found):
-        raise InputError(f"--workers is {world_size}, and there are {len(found)} GPUs to use. Lower it.")
+        result = _join(work, found, "env://", rank_timeout, place)
+        return None if place.rank else result
+    world_size = local_world_size(found, workers)
     if world_size == 1:
         return work(DistContext(_select(found, 0)))
     with tempfile.TemporaryDirectory() as folder:
-        return run_workers(partial(_join_locally, work, found, f"file://{folder}/ranks", world_size), world_size)
+        join = partial(_join, work, found, f"file://{folder}/ranks", rank_timeout)
+        return run_workers(partial(_join_locally, join, world_size), world_size)
 
 
-def _join_locally(
-    work: Callable[[DistContext], Result], devices: list[torch.device], url: str, world_size: int, rank: int
-) -> Result:
+def _join_locally(join: Callable[[Launch], Result], world_size: int, rank: int) -> Result:
     if os.uname().sysname == "Linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    return _join(work, devices, url, world_size, rank, rank)
+    return join(Launch(rank, world_size, rank, world_size))
 
 
 def _join(
-    work: Callable[[DistContext], Result],
-    devices: list[torch.device],
-    url: str,
-    world_size: int,
-    local_rank: int,
-    rank: int,
+    work: Callable[[DistContext], Result], devices: list[torch.device], url: str, rank_timeout: float, place: Launch
 ) -> Result:
-    """Join the process group, run `work`, and leave together with the other ranks."""
-    device = _select(devices, local_rank)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, init_method=url, rank=rank, world_size=world_size, timeout=_TIMEOUT)
-    dist = DistContext(device, rank, world_size, local_rank, distributed.new_group(backend="gloo", timeout=_TIMEOUT))
-    result = work(dist)
+    """Join the process group, run `work` under the watchdog, and leave together with the other ranks."""
+    device, rank, world_size = _select(devices, place.local_rank), place.rank, place.world_size
+    backend, timeout = ("nccl", _GPU_TIMEOUT) if device.type == "cuda" else ("gloo", _HOST_TIMEOUT)
+    try:
+        distributed.init_process_group(backend, init_method=url, rank=rank, world_size=world_size, timeout=timeout)
+        host_group = distributed.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+        dist = DistContext(device, rank, world_size, place.local_rank, host_group, place.local_world_size)
+        store = dist.host_group.get_group_store()
+        watchdog = Watchdog(store, rank, world_size, seconds=rank_timeout, on_cpu=device.type == "cpu")
+        dist.barrier()
+        # Every rank makes objects for all ranks' documents, and each full collection would walk all that is imported.
+        gc.freeze()
+        with watchdog.running():
+            result = work(dist)
+    except RuntimeError as error:
+        if not (isinstance(error, distributed.DistError) or "gloo" in first_line(error)):
+            raise
+        raise CachepipeError(
+            f"Rank {rank} has lost contact with another rank, which may have been killed ({first_line(error)}). Run "
+            "the same command to resume from the last checkpoint."
+        ) from None
+    finally:
+        gc.unfreeze()
     # Not on failure: the others would then report a lost connection before this rank has told the cause.
     dist.barrier()
     distributed.destroy_process_group()

@@ -41,7 +41,7 @@ def read_probe(run: Path) -> Tensor | None:
 
 
 class Exports:
-    """Every rank calls these methods, except `tidy`. Only rank 0 touches the files."""
+    """Every rank calls these methods, except `tidy` and `rewind`. Only rank 0 touches the files."""
 
     def __init__(self, folder: Path, objective: Objective, dist: DistContext) -> None:
         self._folder, self._objective, self._dist = folder, objective, dist
@@ -70,6 +70,12 @@ class Exports:
             document = probe()
             record = {"source": document.source, "input_ids": document.input_ids[:PROBE_TOKENS].tolist()}
             replace_text(self._folder / _PROBE, json.dumps(record) + "\n")
+
+    def rewind(self, step: int) -> None:
+        """Set aside a best model from after this step, since the run now takes another way from there."""
+        if (best := read_best(self._folder)) and best["step"] > step:
+            log.info("The shorter run's best model is moved to %s.", set_aside(self._best.resolve(), self._folder))
+            self._best.unlink(missing_ok=True)
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         """The probe's token ids, and what the model now makes of them."""

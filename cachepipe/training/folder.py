@@ -1,21 +1,20 @@
 """A run's folder: which run it belongs to, and how far that run was asked to go."""
 
-import fcntl
 import json
 import logging
-import os
-import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from cachepipe.config.recipe import Recipe, differences, load_recipe, refuse_changes, required
-from cachepipe.config.student import TrainSettings
-from cachepipe.durable import replace_text
+from cachepipe.config.recipe import Changes, Recipe, differences, load_recipe, recipe_toml, refuse_changes, required
+from cachepipe.config.student import LENGTHS, TrainSettings
+from cachepipe.durable import lock_file, replace_text
 from cachepipe.errors import InputError
+from cachepipe.launcher import slurm_step
 
 log = logging.getLogger(__name__)
 RUN = "run.json"
@@ -35,13 +34,33 @@ _OURS = (
 )
 # What may change between a run and its resumption, because the weights do not depend on it beyond rounding.
 _FREE_TO_CHANGE = {
-    "student": {"model", "revision", "tokenizer", "attention", "devices", "trust_remote_code", "chat_template"},
+    "student": {
+        "model",
+        "revision",
+        "tokenizer",
+        "attention",
+        "devices",
+        "trust_remote_code",
+        "chat_template",
+        "layout",
+    },
     "lora": set(),
     "loss": set(),
     "optimizer": set(),
     "eval": {"every", "manifest"},
     "train": {
-        *("manifests", "out", "steps", "epochs", "micro_batch_tokens", "workers", "parallel", "compile", "tf32"),
+        *LENGTHS,
+        *(
+            "device_memory",
+            "rank_timeout",
+            "manifests",
+            "out",
+            "micro_batch_tokens",
+            "workers",
+            "parallel",
+            "compile",
+            "tf32",
+        ),
         *("gradient_checkpointing", "save_every", "keep_checkpoints", "follow", "follow_timeout"),
         *("skip_documents", "skip_steps"),  # they are how a run gets past a loss that is not finite
     },
@@ -79,6 +98,28 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / RUN} is damaged. Restore it, or choose another --out.") from None
 
 
+def with_kept_defaults(recipe: Recipe) -> Recipe:
+    """Fill in the settings that the recipe leaves to their defaults with the values that its run began with, if any.
+
+    Those defaults follow from the ranks, the memory and the run's length, which may all have changed since.
+    """
+    folder = out_folder(recipe.train)
+    identity = recorded_identity(folder)
+    if not identity or not (any(folder.glob("checkpoints/step-*")) or (folder / "final").exists()):
+        return recipe
+    train = {key: identity["train"][key] for key in ("batch_tokens", "shuffle_units")}
+    with suppress(InputError):
+        used = load_recipe(folder / "recipe.toml").train
+        train |= {"micro_batch_tokens": used.micro_batch_tokens, "gradient_checkpointing": used.gradient_checkpointing}
+    keeps_warmup = recipe.optimizer.schedule == "wsd" and recipe.optimizer.warmup_steps is None
+    return recipe.updated(
+        {
+            "train": {key: value for key, value in train.items() if key not in recipe.train.model_fields_set},
+            "optimizer": {"warmup_steps": identity["optimizer"]["warmup_steps"]} if keeps_warmup else {},
+        }
+    )
+
+
 def may_start_over(run: Path) -> bool:
     """Whether a run may start again with other settings: it has no model, and no checkpoint but those of errors."""
     planned = (path for path in run.glob("checkpoints/step-*") if not (path / ON_ERROR).exists())
@@ -98,9 +139,17 @@ class RunFolder:
     """A run's --out. Its `run.json` records the run's identity, its length and, once it is done, its result."""
 
     path: Path
-    identity: dict[str, Any]
+    recipe: Recipe  # as it is recorded, so without the secrets that a URL may hold
+    sections: Sequence[str]  # the tables of it that are recorded
+    fingerprints: dict[str, Any]  # of the run's data and models
     length: tuple[str, int]  # such as ("steps", 100)
-    recipe_text: str  # the resolved recipe, as it is recorded
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return run_identity(self.recipe, **self.fingerprints)
+
+    def updated(self, changes: Changes) -> "RunFolder":
+        return replace(self, recipe=self.recipe.updated(changes))
 
     def finished_result(self) -> dict[str, Any] | None:
         """The run's result if it is already done, and otherwise None. Refuses a folder that holds another run."""
@@ -142,7 +191,7 @@ class RunFolder:
     def _warn_of_late_changes(self) -> None:
         """Warn of the settings that may change while a run goes on, and that its finished model does not follow."""
         with suppress(OSError, InputError):
-            used, given = load_recipe(self.path / "recipe.toml").model_dump(), tomllib.loads(self.recipe_text)
+            used, given = load_recipe(self.path / "recipe.toml").model_dump(), self.recipe.model_dump()
             for table, key in (("student", "chat_template"), ("train", "skip_documents"), ("train", "skip_steps")):
                 if used[table][key] != given[table][key]:
                     log.warning("%s.%s has no effect on a run that is done.", table, key)
@@ -164,7 +213,7 @@ class RunFolder:
     def start(self) -> None:
         """Record the run as unfinished, with its recipe."""
         self.write(None)
-        replace_text(self.path / "recipe.toml", self.recipe_text)
+        replace_text(self.path / "recipe.toml", recipe_toml(self.recipe, self.sections))
 
     def write(self, result: dict[str, Any] | None, *, not_finite_at: int | None = None) -> None:
         record = {"format": 1, "identity": self.identity, "length": self.length, "result": result}
@@ -173,17 +222,32 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep a second run out. The lock is on the folder itself and ends with this process."""
+        """Keep a second run out, by a lock that ends with this process. It is on a file, which NFS can lock."""
         self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            with suppress(OSError):  # some network file systems have no locks
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
+        with self._only_task(), (self.path / ".lock").open("a") as lock:
+            try:
+                lock_file(lock.fileno(), wait=False)
+            except BlockingIOError:
+                raise InputError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
             if not (self.path / RUN).exists():
                 self.write(None)
             yield
+
+    @contextmanager
+    def _only_task(self) -> Iterator[None]:
+        """Refuse all but the first of one srun's tasks that would each lead this run. That needs no lock."""
+        if (step := slurm_step()) is None:
+            yield
+            return
+        claim = self.path / f".slurm-{step}"
+        try:
+            claim.touch(exist_ok=False)
+        except FileExistsError:
+            raise InputError(
+                f"srun has started several tasks that would each train alone in {self.path}. To train together, start "
+                "one task on each node, and torchrun in it, as pipelines/cluster.sbatch does."
+            ) from None
+        try:
+            yield
         finally:
-            os.close(descriptor)
+            claim.unlink(missing_ok=True)

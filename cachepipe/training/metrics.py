@@ -19,7 +19,7 @@ from cachepipe.cache.records import json_checksum
 from cachepipe.config.student import LogSettings
 from cachepipe.durable import locked, replace_bytes, replace_text
 from cachepipe.errors import InputError, first_line, import_extra
-from cachepipe.logs import printable, progress
+from cachepipe.logs import printable, progress, size_text
 from cachepipe.training.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -147,6 +147,7 @@ class MetricsLogger:
     def log_step(self, step: int, metrics: dict[str, Any]) -> None:
         self._bar.total = max(self._bar.total or 0, step)
         summary = f"loss {metrics.get('loss', 0):.4f}, {metrics['tokens_per_second']:,.0f} tok/s"
+        summary += f", MFU {metrics['mfu']:.0%}, {size_text(metrics['peak_memory_bytes'])}"
         self._bar.set_postfix_str(summary, refresh=False)
         self._bar.update()
         self._drawn = time.monotonic()

@@ -1,80 +1,79 @@
-"""What a mix of caches needs beyond interleaving: one held-out split for all, and a count of the passes over each."""
+"""One held-out split for a mix of caches, so that none teaches a document on which another is evaluated."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from fractions import Fraction
+from contextlib import suppress
+from pathlib import Path
 
 from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.records import Identity, Record, dump_record, json_checksum, load_record
 from cachepipe.config.data import RenderSettings
+from cachepipe.durable import replace_bytes
+from cachepipe.errors import DamagedCacheError
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.sampler import Example, ZippedCaches
 
 log = logging.getLogger(__name__)
-_UNEVEN = 4  # how many times more passes over one cache than over another earn a warning
+_FILE = "held-out.json"
 
 
-@dataclass
-class HeldOut:
-    """Documents that are held out in some cache of a mix. `example in held_out` finds them in the others.
+class HeldOut(Record):
+    """Documents that are held out in some cache of a mix.
 
     They are known by their tokens. Caches of the same sources may have rendered a row differently, so there they are
     also known by their row.
     """
 
-    content_hashes: set[int] = field(default_factory=set)
-    rows: set[tuple[tuple[str, ...], str]] = field(default_factory=set)
+    caches: list[str] = []  # noqa: RUF012  # the ids of those that were read
+    content_hashes: set[int] = set()  # noqa: RUF012
+    rows: dict[str, set[str]] = {}  # noqa: RUF012  # by a hash of the cache's sources
 
-    def add(self, example: Example) -> None:
-        content_hash, row = _keys(example)
-        self.content_hashes.add(content_hash)
-        self.rows.add(row)
-
-    def __contains__(self, example: Example) -> bool:
+    def without(self, examples: list[Example]) -> list[Example]:
+        """Return the examples that are not among these documents."""
         if not self.rows:
-            return False
-        content_hash, row = _keys(example)
-        return content_hash in self.content_hashes or row in self.rows
+            return examples
+        shards = {example.entries[0].shard for example in examples}
+        rows = {shard: self.rows.get(_sources_hash(shard.identity), ()) for shard in shards}
+        return [
+            example
+            for example in examples
+            for shard, number, *_ in example.entries[:1]
+            if int(shard.content_hashes[number]) not in self.content_hashes and example.source not in rows[shard]
+        ]
 
 
-def held_out_elsewhere(ledgers: Sequence[Ledger], dist: DistContext) -> HeldOut:
+def held_out_elsewhere(ledgers: Sequence[Ledger], dist: DistContext, run_folder: Path | None) -> HeldOut:
     """Collect the documents that one cache of a mix holds out, and that another may train on.
 
     A row's split follows from its content and `eval_fraction`, and a larger fraction holds out all that a smaller one
-    does. So only the caches above the smallest fraction are read, and none if all have the same.
+    does. So only the caches above the smallest fraction are read, and none if all have the same. The result is kept in
+    the run's folder, for the next start.
     """
     default = RenderSettings().eval_fraction
     fractions = [float(str(ledger.plan.identity.data.get("eval_fraction", default))) for ledger in ledgers]
     larger = [ledger for ledger, fraction in zip(ledgers, fractions, strict=True) if fraction > min(fractions)]
+    caches, path = [ledger.plan.id for ledger in larger], run_folder and run_folder / _FILE
 
     def collect() -> HeldOut:
-        held_out = HeldOut()
+        with suppress(FileNotFoundError, DamagedCacheError):
+            if path and (kept := load_record(HeldOut, path.read_bytes(), str(path))).caches == caches:
+                return kept
+        held_out = HeldOut(caches=caches)
         for ledger in larger:
             log.info(
                 "Reading which documents %s holds out, so that no other cache teaches them.", ledger.store.location
             )
+            rows = held_out.rows.setdefault(_sources_hash(ledger.plan.identity), set())
             for example in ZippedCaches.of(ledger).in_production_order(held_out=True):
-                held_out.add(example)
+                shard, number, *_ = example.entries[0]
+                held_out.content_hashes.add(int(shard.content_hashes[number]))
+                rows.add(example.source)
+        if path:
+            replace_bytes(path, dump_record(held_out))
         return held_out
 
     return dist.on_main(collect) if larger else HeldOut()
 
 
-def log_passes(ledgers: Sequence[Ledger], sizes: Sequence[int], weights: Sequence[Fraction], tokens: float) -> None:
-    """Say how often a run of this many tokens goes through each cache, and warn if it repeats one far more."""
-    passes = [tokens * float(weight / sum(weights)) / size for weight, size in zip(weights, sizes, strict=True)]
-    for ledger, count in zip(ledgers, passes, strict=True):
-        log.info("%.3g passes over %s", count, ledger.store.location)
-    if max(passes) > max(2, _UNEVEN * min(passes)):
-        most, least = (ledgers[passes.index(pick(passes))].store.location for pick in (max, min))
-        log.warning(
-            "These weights make %.3g passes over %s, and only %.3g over %s. A weight is a cache's share of the tokens. "
-            "Leave --weight out to go through all equally often.",
-            *(max(passes), most, min(passes), least),
-        )
-
-
-def _keys(example: Example) -> tuple[int, tuple[tuple[str, ...], str]]:
-    entry = example.entries[0]
-    sources = tuple(source.fingerprint for source in entry.shard.identity.sources)
-    return int(entry.shard.content_hashes[entry.number]), (sources, example.source)
+def _sources_hash(identity: Identity) -> str:
+    return json_checksum([source.fingerprint for source in identity.sources])

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from cachepipe.documents import Tokenized
+from cachepipe.models.costs import Activations
 from cachepipe.training.collate import MicroBatch
 
 TOKENS = "/tokens"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that an objective's forward pass takes, besides its weights."""
+
+    activations: Activations
+    loss_fixed: int
+    loss_per_token: int
+    logits_per_token: int
+    logits_rows: int  # the most tokens whose logits exist at once
 
 
 class Objective(nn.Module, ABC):
@@ -26,6 +39,7 @@ class Objective(nn.Module, ABC):
     skip_first: int  # the positions at the start of each document that are not learned
     best_metric: str  # the one of `eval_metrics` that ranks `best/`; lower is better
     new_parameters: Collection[str]  # the names of those that `optimizer.new_layer_lr_ratio` applies to
+    dtype: torch.dtype  # of its matrix products
     gather_dtype: torch.dtype | None  # the type in which FSDP gathers the weights; None leaves them as they are
 
     @abstractmethod
@@ -75,6 +89,14 @@ class Objective(nn.Module, ABC):
     @abstractmethod
     def check_export(self, folder: Path, input_ids: Tensor, outputs: Tensor) -> None:
         """Load what `export` wrote, and raise `BadExportError` unless it gives these `outputs`."""
+
+    @abstractmethod
+    def flops(self, batch: MicroBatch) -> float:
+        """The floating-point operations that the model's forward and backward pass need, without recomputation."""
+
+    @abstractmethod
+    def footprint(self, *, sharded: bool, traced: bool) -> Footprint:
+        """What a forward pass takes, which needs no weights: by a rule of thumb, or `traced`, which takes seconds."""
 
     @abstractmethod
     def parameter_counts(self) -> dict[str, int]:

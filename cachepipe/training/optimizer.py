@@ -67,15 +67,22 @@ def checkpoint_tensors(module: nn.Module, optimizer: torch.optim.Optimizer) -> d
 
 def learning_rate(settings: OptimizerSettings, *, step: int, progress: float, num_steps: int) -> float:
     """The rate for update `step`, counted from 1: a linear warm-up, then a decay by `progress`, from 0 to 1."""
-    warmup = _warmup_steps(settings, num_steps)
+    warmup = warmup_steps(settings, num_steps)
     if step <= warmup:
         return settings.lr * step / warmup
     if settings.schedule == "constant":
         return settings.lr
-    start = warmup / num_steps
+    start = max(warmup / num_steps, 1 - settings.decay_ratio if settings.schedule == "wsd" else 0)
     decayed = min(1.0, max(0.0, (progress - start) / (1 - start))) if start < 1 else 0.0
-    factor = 1 - decayed if settings.schedule == "linear" else (1 + math.cos(math.pi * decayed)) / 2
+    factor = (1 + math.cos(math.pi * decayed)) / 2 if settings.schedule == "cosine" else 1 - decayed
     return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * factor)
+
+
+def is_decaying(settings: OptimizerSettings, *, step: int, progress: float, num_steps: int) -> bool:
+    """Whether a warmup-stable-decay schedule has begun its decay (Hu et al. 2024, arXiv:2404.06395)."""
+    return (
+        settings.schedule == "wsd" and step > warmup_steps(settings, num_steps) and progress > 1 - settings.decay_ratio
+    )
 
 
 def rewarmed(
@@ -88,7 +95,7 @@ def rewarmed(
     """
     if previous is None or scheduled <= previous:
         return scheduled, 0
-    warmup = _warmup_steps(settings, num_steps)
+    warmup = warmup_steps(settings, num_steps)
     usual_rise = settings.lr / warmup if step <= warmup else 0
     if not ramp and scheduled <= (previous + usual_rise) * (1 + 1e-9):
         return scheduled, 0
@@ -97,5 +104,5 @@ def rewarmed(
     return previous + (scheduled - previous) / ramp, ramp - 1
 
 
-def _warmup_steps(settings: OptimizerSettings, num_steps: int) -> int:
+def warmup_steps(settings: OptimizerSettings, num_steps: int) -> int:
     return math.ceil(num_steps / 20) if settings.warmup_steps is None else settings.warmup_steps

@@ -1,12 +1,15 @@
 """Putting the objective on its devices: alone, copied by DDP, or sharded by FSDP2."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import inspect
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
@@ -38,10 +41,7 @@ def parallelize(objective: Objective, settings: TrainSettings, dist: DistContext
             block.forward = partial(_checkpointed, block.forward)
     if dist.world_size == 1 or sharded:
         return objective
-    # Text need not reach every weight: an expert may get no token, and a wrapper has parts for other inputs.
-    return DistributedDataParallel(
-        objective, find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
-    )
+    return _Replicated(objective)
 
 
 def load_shard(objective: Objective, dist: DistContext) -> None:
@@ -65,11 +65,28 @@ def load_shard(objective: Objective, dist: DistContext) -> None:
             shard.to_local().copy_(read(weights[name], slice(dist.rank * rows, (dist.rank + 1) * rows)))
 
 
-@contextmanager
-def gradient_sync(module: nn.Module, *, enabled: bool) -> Iterator[None]:
+class _Replicated(DistributedDataParallel):
+    """DDP, which exchanges gradients only while `exchanging` is true.
+
+    Under its own `no_sync`, gradients would pile up beside its buckets, and so take their memory twice.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        # Text need not reach every weight: an expert may get no token.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in torch 2.13
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        super().__init__(objective, find_unused_parameters=True, gradient_as_bucket_view=True, **options)
+        self.exchanging = True
+        self.register_comm_hook(None, self._exchange)
+
+    def _exchange(self, group: Any, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+        return allreduce_hook(group, bucket) if self.exchanging else noop_hook(group, bucket)
+
+
+def set_gradient_sync(module: nn.Module, *, enabled: bool) -> None:
     """Let DDP exchange gradients only where `enabled`. FSDP always does, so as never to hold them whole."""
-    with module.no_sync() if isinstance(module, DistributedDataParallel) and not enabled else nullcontext():
-        yield
+    if isinstance(module, _Replicated):
+        module.exchanging = enabled
 
 
 def reshard(objective: nn.Module) -> None:

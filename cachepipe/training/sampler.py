@@ -1,28 +1,30 @@
 """The training order: a function of the plan, the seed and the epoch, and of nothing else."""
 
+import copy
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, takewhile, zip_longest
+from typing import NamedTuple
 
-from cachepipe.background import in_background
+from cachepipe.background import in_background, map_ahead
 from cachepipe.cache.ledger import Ledger
-from cachepipe.cache.reader import Entry, UnitReader
+from cachepipe.cache.reader import Entry, UnitReader, entries_of
+from cachepipe.cache.store.local import LocalStore
 from cachepipe.errors import InputError
 from cachepipe.shuffling import permutation
 
+_WINDOW_THREADS, _SCAN_THREADS = 8, 4  # how many units are opened at once
 
-@dataclass(frozen=True)
-class Example:
-    """One training document, not yet decoded: its entry in each cache that teaches it, and those caches' numbers."""
+
+class Example(NamedTuple):
+    """One training document, not yet read: its entry in each cache that teaches it, and those caches' numbers."""
 
     caches: tuple[int, ...]
     entries: tuple[Entry, ...]
+    tokens: int
     on_policy: bool = False  # whether the student wrote its reply
-
-    @property
-    def tokens(self) -> int:
-        return self.entries[0].tokens
 
     @property
     def source(self) -> str:
@@ -36,39 +38,53 @@ class Example:
 class ZippedCaches:
     """One cache, or several with the same documents, read unit by unit."""
 
-    def __init__(self, ledgers: dict[int, Ledger], with_states: Collection[int] = ()) -> None:
-        """`ledgers` has the caches by their numbers. Those `with_states` have their states fetched with each unit."""
+    def __init__(
+        self, ledgers: dict[int, Ledger], *, by_ranges: Collection[int] = (), with_states: Collection[int] = ()
+    ) -> None:
+        """`ledgers` has the caches by their numbers.
+
+        Of those `by_ranges`, only each unit's index is read, and later the documents that are asked for. Those
+        `with_states` have their files of states opened with each unit.
+        """
         self.primary = next(iter(ledgers.values()))
         self._readers = {number: UnitReader(ledger) for number, ledger in ledgers.items()}
-        self._with_states = with_states
+        self._by_ranges, self._with_states = by_ranges, with_states
 
     @classmethod
-    def of(cls, ledger: Ledger) -> "ZippedCaches":
-        return cls({0: ledger})
+    def of(cls, ledger: Ledger, *, by_ranges: bool = False) -> "ZippedCaches":
+        return cls({0: ledger}, by_ranges=[0] * by_ranges)
+
+    def by_ranges(self) -> "ZippedCaches":
+        """The same caches, for reading only a few of their documents. It shares their lm_heads."""
+        other = copy.copy(self)
+        other._by_ranges, other._with_states = tuple(self._readers), ()
+        return other
 
     def examples(self, unit: int, *, held_out: bool | None) -> list[Example] | None:
         """The unit's documents of one split, or of both. None past the end of a stream."""
-        if held_out and (commit := self.primary.wait_for_commit(unit)) and not commit.counts.eval_documents:
-            return []
-        units = [reader.entries(unit) for reader in self._readers.values()]
+        units: list[list[Entry] | None] = []
+        for number, reader in self._readers.items():
+            commit = reader.ledger.wait_for_commit(unit)
+            if held_out and not units and commit and not commit.counts.eval_documents:
+                return []
+            shards = reader.shards(commit, "ranges" if number in self._by_ranges else "whole") if commit else []
+            for shard in shards if number in self._with_states else ():
+                shard.open_states()
+            units.append(entries_of(shards) if commit else None)
         if all(entries is None for entries in units):
             return None
-        examples = []
-        for entries in zip_longest(*(entries or [] for entries in units)):
-            if len(entries) > 1:
-                self._require_same(unit, entries)
-            if held_out in (None, entries[0].held_out):
-                examples.append(Example(tuple(self._readers), entries))
-        for index, number in enumerate(self._readers):
-            if number in self._with_states:
-                for shard in {example.entries[index].shard for example in examples}:
-                    shard.open_states()
-        return examples
+        rows = list(zip_longest(*(entries or [] for entries in units)))
+        for entries in rows if len(units) > 1 else ():
+            self._require_same(unit, entries)
+        caches = tuple(self._readers)
+        return [Example(caches, row, row[0].tokens) for row in rows if held_out is None or row[0].held_out == held_out]
 
     def in_production_order(self, *, held_out: bool | None, units: int | None = None) -> Iterator[Example]:
         """The documents of all units, or of the first `units` that were produced."""
-        for unit in self.primary.plan.production_order(self.primary.units() or units or 0)[:units]:
-            yield from self.examples(unit, held_out=held_out) or []
+        order = self.primary.plan.production_order(self.primary.units() or units or 0)[:units]
+        threads = 1 if isinstance(self.primary.store, LocalStore) else _SCAN_THREADS
+        for examples in map_ahead(partial(self.examples, held_out=held_out), order, threads):
+            yield from examples or []
 
     def check_upfront(self) -> None:
         """Compare all documents now, if the caches were made from different things. Others are compared as read."""
@@ -77,7 +93,7 @@ class ZippedCaches:
         keys = ("sources", "data", "template", "tokenizer")
         if any(origin[key] != origins[0][key] for origin in origins for key in keys):
             for unit in range(max(len(ledger.require_manifest().unit_documents) for ledger in ledgers)):
-                self.examples(unit, held_out=None)
+                self.by_ranges().examples(unit, held_out=None)
 
     def _require_same(self, unit: int, entries: Sequence[Entry | None]) -> None:
         if len({entry and (int(entry.shard.content_hashes[entry.number]), entry.held_out) for entry in entries}) > 1:
@@ -91,7 +107,7 @@ class ZippedCaches:
             )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Cursor:
     """Where a sampler's next document is."""
 
@@ -119,7 +135,8 @@ class Sampler:
         self.advance_to_example()
         assert self._examples
         example = self._examples[self.cursor.offset]
-        self.cursor = replace(self.cursor, offset=self.cursor.offset + 1, tokens=self.cursor.tokens + example.tokens)
+        self.cursor.offset += 1
+        self.cursor.tokens += example.tokens
         return example
 
     def advance_to_example(self) -> None:
@@ -127,7 +144,7 @@ class Sampler:
         while self._examples is None or self.cursor.offset >= len(self._examples):
             cursor = self.cursor
             if self._examples is not None:
-                cursor = replace(cursor, window=cursor.window + 1, offset=0)
+                cursor = Cursor(cursor.epoch, cursor.window + 1, 0, cursor.tokens)
             if self._ahead and self._ahead.done() and self._ahead.exception():
                 self._ahead = None  # it gave up before anybody needed it; the unit or the server may be there by now
             self._examples = self._ahead.result() if self._ahead else self._load(cursor.epoch, cursor.window)
@@ -142,12 +159,11 @@ class Sampler:
 
     def _load(self, epoch: int, window: int) -> list[Example] | None:
         """A window's documents, shuffled. None past the end of the epoch."""
-        examples: list[Example] | None = None
-        for unit in self._units(epoch, window):
-            if (more := self.dataset.examples(unit, held_out=False)) is None:
-                break
-            examples = (examples or []) + more
-        return examples and [examples[index] for index in permutation(len(examples), self._seed, epoch, window)]
+        opened = map_ahead(partial(self.dataset.examples, held_out=False), self._units(epoch, window), _WINDOW_THREADS)
+        if not (units := list(takewhile(lambda unit: unit is not None, opened))):
+            return None
+        examples = list(chain.from_iterable(filter(None, units)))
+        return [examples[index] for index in permutation(len(examples), self._seed, epoch, window)]
 
     def _units(self, epoch: int, window: int) -> Sequence[int]:
         primary, start = self.dataset.primary, window * self._window_units

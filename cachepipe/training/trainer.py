@@ -6,26 +6,27 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
-from cachepipe.config.student import EvalSettings, LogSettings, OptimizerSettings, TrainSettings
 from cachepipe.errors import CachepipeError, InputError, first_line
+from cachepipe.liveness import expecting_progress, note_progress
 from cachepipe.models.devices import explain_out_of_memory
 from cachepipe.models.loading import explain_model_errors
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
 from cachepipe.training.checkpoints import Checkpoints, TrainState
-from cachepipe.training.collate import Collator, MicroBatch, out_of_memory_message
+from cachepipe.training.collate import MicroBatch, out_of_memory_message
+from cachepipe.training.defaults import plan_run
 from cachepipe.training.distributed import DistContext, launch
-from cachepipe.training.evaluation import evaluate, make_collator, record_replies
+from cachepipe.training.evaluation import HeldOutChunks, evaluate, make_collator, record_replies
 from cachepipe.training.exports import Exports
-from cachepipe.training.folder import RunFolder
-from cachepipe.training.loader import Batch, DataLoader
+from cachepipe.training.hardware import peak_flops, peak_memory
+from cachepipe.training.job import TrainJob
+from cachepipe.training.loader import Batch
 from cachepipe.training.metrics import (
     MetricsLogger,
     add_up,
@@ -36,46 +37,43 @@ from cachepipe.training.metrics import (
     require_trackers,
     to_host,
 )
-from cachepipe.training.objective import TOKENS, Objective
-from cachepipe.training.optimizer import build_optimizer, checkpoint_tensors, learning_rate, optimizer_step, rewarmed
-from cachepipe.training.parallel import full_tensor, gradient_sync, parallelize
+from cachepipe.training.objective import TOKENS
+from cachepipe.training.optimizer import (
+    build_optimizer,
+    checkpoint_tensors,
+    is_decaying,
+    learning_rate,
+    optimizer_step,
+    rewarmed,
+    warmup_steps,
+)
+from cachepipe.training.parallel import full_tensor, parallelize, set_gradient_sync
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class TrainJob:
-    """All that a rank needs to run the loop. It has been checked, and no weights have loaded yet."""
-
-    name: str  # of the model, for messages
-    folder: RunFolder
-    build_objective: Callable[[DistContext], Objective]
-    build_loader: Callable[[Objective, Collator, DistContext], DataLoader]
-    write_provenance: Callable[[Path, torch.device], None]  # into the run's folder, at each start
-    train: TrainSettings
-    optimizer: OptimizerSettings
-    eval: EvalSettings
-    log: LogSettings
-
-    def run(self, devices: list[str]) -> dict[str, Any] | None:
-        """Start the ranks and train, unless the run is done. Returns its summary, or None on ranks above 0."""
-        require_trackers(self.log)
-        return self.folder.finished_result() or launch(
-            partial(train, self), devices=devices, workers=self.train.workers
-        )
+def run_job(job: TrainJob) -> dict[str, Any] | None:
+    """Start the ranks and train, unless the run is done. Returns its summary, or None on ranks above 0."""
+    devices, settings = job.recipe.student.devices, job.recipe.train
+    require_trackers(job.recipe.log)
+    return job.folder.finished_result() or launch(
+        partial(train, job), devices=devices, workers=settings.workers, rank_timeout=settings.rank_timeout
+    )
 
 
 def train(job: TrainJob, dist: DistContext) -> dict[str, Any]:
     """Train on one rank, from the latest checkpoint if there is one. Returns the run's summary."""
     with ExitStack() as stack:
+        dist.on_main(lambda: stack.enter_context(job.folder.claimed()))
         if dist.is_main:
-            stack.enter_context(job.folder.claimed())
             stack.enter_context(logging_to_file(job.folder.path))
         trainer = Trainer(job, dist)
         trainer.resume()
-        state, loader = trainer.state, trainer.loader
-        logger = stack.enter_context(MetricsLogger(job.folder, job.log, resumed_step=state.step, active=dist.is_main))
-        if state.step == 0 or _is_due(state.step, job.eval.every):
+        state, loader, folder, eval_every = trainer.state, trainer.loader, trainer.job.folder, job.recipe.eval.every
+        logger = stack.enter_context(
+            MetricsLogger(folder, job.recipe.log, resumed_step=state.step, active=dist.is_main)
+        )
+        if state.step == 0 or _is_due(state.step, eval_every):
             trainer.evaluate(logger)
         if state.step == 0:
             if not trainer.exports.best():  # otherwise the evaluation has just made an export
@@ -86,21 +84,26 @@ def train(job: TrainJob, dist: DistContext) -> dict[str, Any]:
             batches, trainer.on_micro_batch = loader.batches(state.step), logger.log_micro_batch
             while True:
                 started = time.perf_counter()
-                batch = dist.together(partial(_next_batch, batches))
+                with expecting_progress():
+                    batch = dist.together(partial(_next_batch, batches))
                 waited = time.perf_counter() - started
                 if any(dist.gather(batch is None)):
                     break
                 assert batch is not None
 
                 step = state.step + 1
-                lr, lr_ramp = trainer.learning_rate(step, batch.progress)
-                with logger.profiling(step):
+                lr, lr_ramp, decaying = trainer.learning_rate(step, batch.progress)
+                if decaying and not state.decayed_for and trainer.can_save:
+                    trainer.save()  # a longer run would go on from here
+                    started = time.perf_counter() - waited
+                with logger.profiling(step), expecting_progress():
                     metrics = trainer.train_step(batch.micro_batches, step=step, lr=lr)
+                    pace = trainer.pace(batch, time.perf_counter() - started)
                 state.step, state.tokens, state.position = step, state.tokens + batch.tokens, loader.state_dict()
                 state.lr, state.lr_ramp, trainer.can_save = lr, lr_ramp, batch.resumable
-                speed = batch.tokens / (time.perf_counter() - started)
-                pace = {"tokens": state.tokens, "tokens_per_second": speed, "data_wait_seconds": waited}
-                logger.log_step(step, {**metrics, "epoch": batch.epoch, **pace})
+                state.decayed_for = folder.length[1] if decaying else None
+                pace |= {"data_wait_seconds": waited}
+                logger.log_step(step, {**metrics, "epoch": batch.epoch, "tokens": state.tokens, **pace})
 
                 if batch.resumable:
                     stop, save = trainer.poll_stop_and_save()
@@ -108,7 +111,7 @@ def train(job: TrainJob, dist: DistContext) -> dict[str, Any]:
                         trainer.save()
                     if stop:
                         break
-                if _is_due(step, job.eval.every):  # after saving, so that a failure in it costs no training
+                if _is_due(step, eval_every):  # after saving, so that a failure in it costs no training
                     trainer.evaluate(logger)
 
             trainer.save()
@@ -125,21 +128,29 @@ class Trainer:
     """One rank's objective, optimiser, data loader and checkpoints, and the things that `train` does with them."""
 
     def __init__(self, job: TrainJob, dist: DistContext) -> None:
-        self.job, self.dist = job, dist
-        self.objective = dist.together(partial(job.build_objective, dist))
+        self.dist = dist
+        self.objective = dist.together(
+            partial(job.build_objective, dist.device, "checked" if dist.is_main else "unchecked")
+        )
         self.sizes = self.objective.parameter_counts()
+        log.info(
+            "The model has {parameters:,} parameters, of which {trainable_parameters:,} train.".format(**self.sizes)
+        )
+        job = job.updated({"train": dist.on_main(partial(plan_run, job, self.objective, dist))})
+        settings, optimizer = job.recipe.train, job.recipe.optimizer
         with explain_out_of_memory(
             f"{job.name} and its optimiser do not fit on {dist.device}. "
             'Shard them over several workers with train.parallel = "fsdp", or train less with --lora-rank.'
         ):
-            self._parallel_objective = parallelize(self.objective, job.train, dist)
-            self.optimizer = build_optimizer(self.objective, job.optimizer, self.objective.new_parameters)
-        log.info(
-            "The model has {parameters:,} parameters, of which {trainable_parameters:,} train.".format(**self.sizes)
-        )
-        collator = make_collator(self.objective, job.train.micro_batch_tokens, dist)
-        self.collator = replace(collator, skipped=frozenset(job.train.skip_documents))
-        self.loader = job.build_loader(self.objective, self.collator, dist)
+            self._parallel_objective = parallelize(self.objective, settings, dist)
+            self.optimizer = build_optimizer(self.objective, optimizer, self.objective.new_parameters)
+        collator = make_collator(self.objective, settings.micro_batch_tokens, dist)
+        self.collator = replace(collator, skipped=frozenset(settings.skip_documents))
+        self.loader = job.build_loader(self.objective, self.collator, dist, settings)
+        self._held_out = HeldOutChunks(self.loader, self.collator, dist)
+        if optimizer.schedule == "wsd":  # its warm-up must stay as it is if the run is made longer
+            job = job.updated({"optimizer": {"warmup_steps": warmup_steps(optimizer, self.loader.expected_steps)}})
+        self.job, self._peak_flops = job, dist.sum(peak_flops(dist.device, self.objective.dtype))[0]
         self.checkpoints = Checkpoints(job.folder.path, job.folder.identity, dist)
         self._tensors = checkpoint_tensors(self.objective, self.optimizer)
         self.exports = Exports(job.folder.path, self.objective, dist)
@@ -147,32 +158,36 @@ class Trainer:
         self.can_save = True  # whether the weights are those of `state`, and a run could resume from them
         self.on_micro_batch: Callable[[int, int], None] = lambda number, total: None
 
-    def learning_rate(self, step: int, progress: float) -> tuple[float, int]:
-        """The rate for this step, and what is then left of a second warm-up."""
-        settings, state, num_steps = self.job.optimizer, self.state, self.loader.expected_steps
+    def learning_rate(self, step: int, progress: float) -> tuple[float, int, bool]:
+        """The rate for this step, what is then left of a second warm-up, and whether wsd's decay has begun."""
+        settings, state, num_steps = self.job.recipe.optimizer, self.state, self.loader.expected_steps
         scheduled = learning_rate(settings, step=step, progress=progress, num_steps=num_steps)
-        return rewarmed(settings, scheduled, previous=state.lr, ramp=state.lr_ramp, step=step, num_steps=num_steps)
+        lr, ramp = rewarmed(settings, scheduled, previous=state.lr, ramp=state.lr_ramp, step=step, num_steps=num_steps)
+        return lr, ramp, is_decaying(settings, step=step, progress=progress, num_steps=num_steps)
 
     def train_step(self, micro_batches: list[MicroBatch], *, step: int, lr: float) -> dict[str, Any]:
         """Forward, backward, clip and update. The host waits for the device only afterwards, for the metrics."""
         dist = self.dist
         (loss_tokens,) = dist.sum(sum(batch.loss_tokens for batch in micro_batches))
-        if not loss_tokens or step in self.job.train.skip_steps:  # loss.skip_first can leave a step nothing to learn
+        if (
+            not loss_tokens or step in self.job.recipe.train.skip_steps
+        ):  # loss.skip_first can leave a step nothing to learn
             return {"lr": lr, "loss_tokens": 0}
         # The random state follows from the step, so a resumed run draws what an unbroken one would.
-        torch.manual_seed(xxhash.xxh3_64_intdigest(f"{self.job.train.seed},{step},{dist.rank}".encode()))
+        torch.manual_seed(xxhash.xxh3_64_intdigest(f"{self.job.recipe.train.seed},{step},{dist.rank}".encode()))
 
         self.objective.set_dropout(active=True)
         batch_sums: list[dict[str, torch.Tensor]] = []
         for number, batch in enumerate(micro_batches, 1):
+            set_gradient_sync(self._parallel_objective, enabled=number == len(micro_batches))
             with (
                 explain_out_of_memory(out_of_memory_message(batch)),
                 explain_model_errors(self.job.name, "be trained") if step == 1 else nullcontext(),
-                gradient_sync(self._parallel_objective, enabled=number == len(micro_batches)),
             ):
                 loss, sums = self._parallel_objective(batch)
                 (loss * (dist.world_size / loss_tokens)).backward()  # the world size undoes the averaging over ranks
             batch_sums.append(sums)
+            note_progress()
             self.on_micro_batch(number, len(micro_batches))
         self.objective.set_dropout(active=False)
 
@@ -181,7 +196,7 @@ class Trainer:
         norm = full_tensor(torch.nn.utils.get_total_norm(gradients))
         finite = dist.all_true(sums["loss"].isfinite() & norm.isfinite())
         could_save, self.can_save = self.can_save, False
-        optimizer_step(self.optimizer, finite=finite, lr=lr, norm=norm, clip=self.job.optimizer.clip)
+        optimizer_step(self.optimizer, finite=finite, lr=lr, norm=norm, clip=self.job.recipe.optimizer.clip)
 
         values = to_host(sums | {"grad_norm": norm})
         grad_norm = values.pop("grad_norm")
@@ -193,15 +208,25 @@ class Trainer:
             raise self._non_finite_error(step, micro_batches, [math.isfinite(each["loss"]) for each in batch_sums])
         return {**means, "lr": lr, "grad_norm": grad_norm, "loss_tokens": int(loss_tokens)}
 
+    def pace(self, batch: Batch, seconds: float) -> dict[str, float]:
+        """A step's speed, its model FLOPs utilisation, and the highest peak of memory that any rank has had."""
+        (flops,) = self.dist.sum(sum(self.objective.flops(each) for each in batch.micro_batches if each.sources))
+        return {
+            "tokens_per_second": batch.tokens / seconds,
+            "mfu": flops / seconds / self._peak_flops,
+            "peak_memory_bytes": round(self.dist.max(peak_memory(self.dist.device))),
+        }
+
     def evaluate(self, logger: MetricsLogger) -> None:
         """Evaluate on the held-out documents, at most once a step, and export the model if it is the best so far."""
         state = self.state
-        if not self.job.eval.max_tokens or (state.last_eval and state.last_eval["step"] == state.step):
+        if not self.job.recipe.eval.max_tokens or (state.last_eval and state.last_eval["step"] == state.step):
             return
-        metrics = evaluate(self.objective, self.loader.eval_examples(), self.collator, self.dist)
+        with expecting_progress():
+            metrics = evaluate(self.objective, self._held_out, self.dist)
         if metrics is None:
             if state.step == 0:
-                yet = " yet" if self.job.train.follow else ""
+                yet = " yet" if self.job.recipe.train.follow else ""
                 log.info("There are no held-out documents%s, so evaluation is skipped.", yet)
             return
         logger.log("eval", state.step, metrics)
@@ -227,10 +252,12 @@ class Trainer:
         failed_step = dist.on_main(folder.retried_step)
         # A lower learning rate cannot help the weights that have already diverged.
         dist.on_main(lambda: self.checkpoints.tidy(diverged_at=failed_step and diverged_at(folder.path, failed_step)))
+        measure, amount = folder.length
+        if rewound := self.checkpoints.rewind(amount):
+            dist.on_main(partial(self.exports.rewind, rewound))
         state = self.state = self.checkpoints.load_latest(self._tensors)
         self.loader.load_state_dict(state.position)
         self._saved_step = state.step
-        measure, amount = folder.length
         if amount < (least := self.loader.length_used(state.step)):
             raise InputError(
                 f"{folder.path} has come to {least} {measure}, and cannot end at {amount}. Give {least} or more."
@@ -256,14 +283,14 @@ class Trainer:
         return stops > 0, saves > 0
 
     def save_is_due(self) -> bool:
-        every = self.job.train.save_every
+        every = self.job.recipe.train.save_every
         return bool(every) and self.state.step // every > self._saved_step // every
 
     def save(self) -> None:
         """Write a checkpoint, unless this step has one."""
         if self.state.step > self._saved_step:
             self._saved_step = self.state.step  # first, so that a failure to write is not met by a second attempt
-            self.checkpoints.save(self._tensors, self.state, keep=self.job.train.keep_checkpoints)
+            self.checkpoints.save(self._tensors, self.state, keep=self.job.recipe.train.keep_checkpoints)
         if self.dist.is_main:
             (self.job.folder.path / "save").unlink(missing_ok=True)
 
@@ -277,7 +304,11 @@ class Trainer:
             yield
         except Exception as error:
             together = self.dist.world_size == 1 or getattr(error, "on_all_ranks", False)
-            if self.can_save and self.state.step > self._saved_step and (together or self.job.train.parallel == "ddp"):
+            if (
+                self.can_save
+                and self.state.step > self._saved_step
+                and (together or self.job.recipe.train.parallel == "ddp")
+            ):
                 try:
                     if together:
                         self.checkpoints.save(self._tensors, self.state, keep=None)
@@ -289,7 +320,7 @@ class Trainer:
             raise
 
     def record_replies(self, when: str) -> None:
-        if tokens := self.job.log.example_tokens:
+        if tokens := self.job.recipe.log.example_tokens:
             folder = self.job.folder.path if self.dist.is_main else None
             record_replies(self.objective, self.loader.prompt_documents(), tokens, folder, when)
 
@@ -298,7 +329,7 @@ class Trainer:
         state, folder = self.state, self.job.folder
         evaluations = {"eval_before": state.first_eval, "eval_after": state.last_eval}
         result = {"steps": state.step, "tokens": state.tokens, **folder.models(), **self.sizes, **evaluations}
-        logger.log_experiment({"student": self.job.name, "lr": self.job.optimizer.lr, **result})
+        logger.log_experiment({"student": self.job.name, "lr": self.job.recipe.optimizer.lr, **result})
         if self.dist.is_main:
             folder.write(result)
         log.info("Finished at step %d.", state.step)
@@ -318,7 +349,7 @@ class Trainer:
         bad_documents = [name for ok, name in documents if not ok]
         named = list(dict.fromkeys(bad_documents or [name for _, name in documents]))
         listed = ", ".join(named[:20]) + (f" and {len(named) - 20} more" if len(named) > 20 else "")
-        skip = f"--set train.skip_steps={','.join(map(str, [*self.job.train.skip_steps, step]))}"
+        skip = f"--set train.skip_steps={','.join(map(str, [*self.job.recipe.train.skip_steps, step]))}"
         if len(named) <= 3:
             skip = " ".join(f"--skip-document {shlex.quote(name)}" for name in named)
         error = CachepipeError(

@@ -90,7 +90,12 @@ def test_int8_keeps_ordinary_channels_beside_huge_ones(seed):
     values = torch.randn(100, 64)
     values[:, 3], values[:, 7], values[:, 9] = 500 + 80 * values[:, 3], -300 + values[:, 7], 2.0
     encoded = states.encode_states([values[:30], values[30:]], StatesRecord(width=64, codec="int8/1"))
-    errors = (states.decode_states(states.select_rows(encoded, slice(20, 90))) - values[20:90]).abs()
+    joined = {
+        suffix: (torch.cat if suffix in states.ROW_SUFFIXES else torch.stack)([each[suffix] for each in encoded])
+        for suffix in encoded[0]
+    }
+    decoded = states.StoredStates(joined, [30, 70])[torch.arange(20, 90)].decode(torch.device("cpu"))
+    errors = (decoded - values[20:90]).abs()
     assert (errors <= 0.02 * values.std(0)).all()
 
 

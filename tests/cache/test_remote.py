@@ -182,7 +182,10 @@ def test_a_token_goes_only_to_a_host_that_the_user_named(own_cache, tmp_path, mo
 
 
 def test_copies_of_remote_shards_are_shared_and_bounded(cached, saved, tmp_path):
-    copies, sizes = tmp_path / ".cache/cachepipe/files", [path.stat().st_size for path in cached().glob("shards/*")]
+    copies, sizes = (
+        tmp_path / f".cache/cachepipe/files/node-{socket.gethostname()}",
+        [path.stat().st_size for path in cached().glob("shards/*")],
+    )
     with static_site(cached()) as (url, seen):
         run("eval", manifest=url, student=saved(), split="all", set={"storage.local_size": 2 * max(sizes)})
         assert 0 < sum(path.stat().st_size for path in copies.iterdir() if len(path.name) == 32) <= 2 * max(sizes)

@@ -2,8 +2,8 @@ import errno
 import os
 import shutil
 import time
+from pathlib import Path
 
-import pyarrow as pa
 import pytest
 
 from cachepipe.cache.store.local import LocalStore
@@ -82,7 +82,7 @@ def test_a_listing_that_leaves_out_the_commits_costs_no_shard(finished, own_cach
         (os, "scandir", "commits", errno.EACCES),
         (os, "stat", "commits/00000001", errno.ESTALE),
         (os, "stat", "shards/00000001", errno.EIO),
-        (pa, "OSFile", "shards/00000001", errno.ENOMEM),
+        (Path, "read_bytes", "shards/00000001", errno.ENOMEM),
     ],
 )
 def test_the_machines_trouble_is_no_damage(owner, name, part, number, own_cache, monkeypatch):

@@ -14,7 +14,7 @@ from cachepipe.training.distributed import launch
 from tests.commands import free_port, metrics, run
 from tests.cuda.gpu import NEEDS_GPU, needs_two_gpus
 from tests.student.reference import PLAIN, assert_same_weights
-from tests.training.runs import each_recipe
+from tests.training.runs import assert_frozen_worker_ends_the_run, each_recipe, endless_job
 
 pytestmark = [*NEEDS_GPU, pytest.mark.slow]
 CASES = {
@@ -22,6 +22,7 @@ CASES = {
     "bf16": {},
     "lora": {"lora.rank": 2},
     "recomputed": {"train.gradient_checkpointing": True, "loss.hidden": "0:0", "loss.ce_weight": 0.5},
+    "grown": {"student.keep_layers": [1], "student.grow_to": 2},
     "idle_rank": {"train.batch_tokens": 1},
 }
 
@@ -70,6 +71,11 @@ def test_two_workers_give_the_losses_of_one(parallel, saved, cached, tmp_path):
         run("train", out=tmp_path / str(workers), workers=workers, set=PLAIN | {"train.parallel": parallel}, **job)
     one, two = ([line["loss"] for line in metrics(tmp_path / name)] for name in "12")
     assert two == pytest.approx(one, rel=0.02)
+
+
+@needs_two_gpus
+def test_a_frozen_rank_ends_a_job_that_waits_in_nccl(saved, cached, tmp_path):
+    assert_frozen_worker_ends_the_run(endless_job(saved(), cached(), tmp_path / "run"))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,15 @@ import json
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import cachepipe
 from cachepipe.cache.store.local import LocalStore
+from cachepipe.cli.main import main
 from cachepipe.models.backbone import Backbone
 from cachepipe.processes import run_workers
 from tests import tiny
-from tests.commands import contents, run
+from tests.commands import arguments, contents, run
 from tests.cuda.gpu import GPU, NEEDS_GPU, needs_two_gpus, relative_error
 
 pytestmark = NEEDS_GPU
@@ -115,3 +117,53 @@ def test_fp32_replies_match_the_cpus(temperature, saved, data, tmp_path):
         run("sample", student=saved(), data=data, out=out, max_new_tokens=4, temperature=temperature, set=settings)
         replies.append([json.loads(line)["input_ids"] for line in out.read_text().splitlines()])
     assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize(("kind", "attention"), [("mistral", "sdpa"), ("gemma2", "eager")])
+@torch.no_grad()
+def test_a_long_document_in_fp32_attends_in_blocks(kind, attention):
+    changes = {"sliding_window": 100, "max_position_embeddings": 2048, "attn_implementation": attention}
+    backbone, document = Backbone(tiny.model(kind, **changes).to(GPU), GPU), torch.randint(tiny.VOCAB, (1500,))
+    backbone.probe()
+    expected = tiny.model(kind, **changes)(input_ids=document[None]).logits[0]
+    assert backbone.layout == "per_document"
+    assert relative_error(backbone.lm_head().logits(backbone.run([document])["final"]), expected) < 0.01
+
+
+def test_flash_attention_gets_packed_documents():
+    pytest.importorskip("flash_attn")
+    model = tiny.model(initializer_range=0.1).to(GPU, torch.bfloat16)
+    model.set_attn_implementation("flash_attention_2")
+    backbone = Backbone(model, GPU)
+    backbone.probe()
+    assert backbone.layout == "flash"
+
+
+def test_the_dry_runs_placement_is_the_real_one(saved, data, tmp_path):
+    job = {"teacher": saved(num_hidden_layers=4), "data": data, "out": tmp_path / "cache"}
+    for memory, spills in (("60kB", True), ("1MB", False)):
+        ran = run("cache", dry_run=True, set={"teacher.devices": "0", "teacher.device_memory": memory}, **job)
+        assert (ran["placement"]["disk_bytes"] > 0) == ("read from the disk" in ran.err) == spills
+
+
+def test_a_state_that_is_not_finite_is_found_on_the_gpu(saved, data, tmp_path, monkeypatch):
+    original = Backbone.run
+
+    def poisoned(self, documents, layers=()):
+        states = original(self, documents, layers)
+        return states | ({"0": states["0"] * torch.nan} if len(documents) > 3 else {})
+
+    monkeypatch.setattr(Backbone, "run", poisoned)
+    job = {"teacher": saved(), "data": data, "hidden": "0", "unit_rows": 24, "workers": 1}
+    assert "NaN or Inf" in run("cache", out=tmp_path / "cache", code=1, **job).err
+
+
+def test_an_fp8_teacher_runs_or_says_what_it_lacks(saved, data, tmp_path):
+    teacher = tiny.in_fp8(saved(hidden_size=256, intermediate_size=256, initializer_range=0.05), tmp_path / "fp8", 128)
+    words = arguments("cache", teacher=teacher, data=data, out=tmp_path / "cache", workers=1)
+    ran = CliRunner().invoke(main, words, catch_exceptions=False)
+    if ran.exit_code == 2 and "fetch a kernel" in ran.stderr:
+        pytest.skip("the FP8 kernel has not been downloaded")
+    assert ran.exit_code == 0, ran.stderr
+    original = saved(hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    assert run("eval", manifest=tmp_path / "cache", student=original, split="all")["forward_kl"] < 0.05

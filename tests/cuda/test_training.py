@@ -4,10 +4,14 @@ import pytest
 import torch
 
 import cachepipe
+from cachepipe.cache.locate import open_ledger
+from cachepipe.config.storage import StorageSettings
 from cachepipe.student.objective import DistillObjective
+from cachepipe.training.collate import Collator
+from cachepipe.training.sampler import ZippedCaches
 from tests import tiny
 from tests.commands import metrics, run
-from tests.cuda.gpu import NEEDS_GPU
+from tests.cuda.gpu import GPU, NEEDS_GPU
 from tests.student.reference import PLAIN, assert_same_weights
 
 pytestmark = NEEDS_GPU
@@ -112,3 +116,35 @@ def test_a_checkpoint_resumes_on_either_device(devices, saved, cached, tmp_path)
     for device, steps in zip(devices, (2, 4), strict=True):
         train("resumed", device, steps)
     assert_same_weights(tmp_path / "unbroken", tmp_path / "resumed", 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int8"])
+def test_stored_states_are_pinned_and_decode_on_the_gpu_as_on_the_cpu(dtype, cached):
+    ledger = open_ledger(
+        cached(exact=True, hidden="0", set={"cache.exact_dtype": dtype, "cache.hidden_dtype": dtype}), StorageSettings()
+    )
+    collator = Collator(lambda lengths: [list(range(len(lengths)))], 0, 1, 3, [["0"]], GPU)
+    (batch,) = collator(ZippedCaches.of(ledger, by_ranges=True).examples(0, held_out=None))
+    (teacher,) = batch.groups[0].teachers
+    for states in (teacher.hidden["0"], teacher.targets.states):
+        assert all(tensor.is_pinned() for tensor in states.tensors.values())
+        torch.testing.assert_close(states.decode(GPU).cpu(), states.decode(torch.device("cpu")))
+
+
+@pytest.mark.parametrize(
+    "flags", [{"keep_layers": "1"}, {"set": {"student.random_init": True, "student.grow_to": 3}}], ids=str
+)
+def test_a_changed_student_loads_onto_the_gpu_as_onto_the_cpu(flags, saved, cached, tmp_path):
+    for device in ("cpu", "cuda:0"):
+        own = flags | {"set": flags.get("set", {}) | {"student.devices": device}}
+        run("train", manifest=cached(), student=saved(seed=1), out=tmp_path / device, steps=1, lr=0, **own)
+    assert_same_weights(tmp_path / "cpu", tmp_path / "cuda:0")
+
+
+def test_a_run_takes_the_dry_runs_sizes_and_logs_its_mfu_and_peak(saved, cached, tmp_path):
+    job = {"manifest": cached(), "student": saved(seed=1), "out": tmp_path / "run", "steps": 2, "workers": 1}
+    plan = run("train", dry_run=True, **job)
+    assert plan["device"] == "cuda" and plan["fits"] and plan["device_memory_bytes"] == torch.cuda.mem_get_info()[1]
+    assert f"up to {plan['micro_batch_tokens']:,}" in run("train", **job).err
+    for line in metrics(tmp_path / "run"):
+        assert 0 < line["mfu"] < 1 and 0 < line["peak_memory_bytes"] <= torch.cuda.max_memory_allocated()

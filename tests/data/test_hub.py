@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from cachepipe.cache.writer import Writer
 from cachepipe.config.data import DataSettings
 from cachepipe.data.reading import hub, sources
 from cachepipe.data.reading.corpus import open_corpus
@@ -162,3 +163,24 @@ def test_sampling_and_a_dry_run_read_a_stream(served, saved, tmp_path, monkeypat
     assert run("sample", **flags)["rows"] == 3
     served["main"] = "second"
     assert "already done" in run("sample", **flags).err
+
+
+def test_a_worker_that_is_done_does_not_read_the_stream_again_for_a_straggler(served, saved, tmp_path, monkeypatch):
+    commit, drain, finished = Writer.commit, Writer.drain, threading.Event()
+
+    def straggling(self, unit, counts):
+        if unit == 1:
+            assert finished.wait(30)
+        commit(self, unit, counts)
+
+    monkeypatch.setattr(Writer, "commit", straggling)
+    monkeypatch.setattr(Writer, "drain", lambda self: (drain(self), threading.Timer(0.2, finished.set).start()))
+    monkeypatch.setattr("cachepipe.teacher.run.run_workers", in_threads)
+    flags = {"teacher": saved(), "data": NAME, "tokens_only": True, "unit_rows": 100, "workers": 2}
+    assert run("cache", out=tmp_path / "cache", **flags)["documents"] == 300
+    assert served["opened"] == 3  # for the plan, and by each worker
+
+
+def test_a_budget_of_tokens_ends_a_stream(served, saved, tmp_path):
+    ran = run("cache", teacher=saved(), data=NAME, out=tmp_path / "cache", tokens_only=True, max_tokens=2000)
+    assert ran["tokens"] == pytest.approx(2000, abs=30)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers import AttentionInterface
 
 from cachepipe import InputError
 from cachepipe.models.backbone import Backbone
@@ -111,3 +112,78 @@ def test_variable_length_attention_gets_the_right_arguments(kind, lookbacks, mon
     backbone._use("varlen")
     torch.testing.assert_close(backbone.run(sharing_a_prefix())["final"], expected, rtol=1e-4, atol=1e-4)
     assert calls == [(lookback, 0) for lookback in lookbacks]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mistral", {}),
+        ("mistral", {"sliding_window": 21}),
+        ("gemma3_text", {}),
+        ("gemma2", {"attn_implementation": "eager"}),
+    ],
+)
+def test_long_documents_attend_in_blocks_with_the_models_own_states_and_gradients(kind, changes, monkeypatch):
+    monkeypatch.setattr("cachepipe.models.attention.QUERY_BLOCK", 8)
+    reference, backbone = tiny.model(kind, **changes), probed(tiny.model(kind, **changes))
+    documents = [torch.randint(3, tiny.VOCAB, (length,)) for length in (45, 45, 7, 17, 32)]
+    expected = torch.cat(
+        [reference(input_ids=ids[None], output_hidden_states=True).hidden_states[-1][0] for ids in documents]
+    )
+    shapes = set()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: shapes.add(tensor.shape[-2:]) or tensor, lambda tensor: tensor
+    ):
+        found = backbone.run(documents)["final"]
+    assert (45, 45) not in shapes
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    gradients = [
+        torch.autograd.grad(states[:, 0].sum(), model.get_input_embeddings().weight)
+        for states, model in ((found, backbone.model), (expected, reference))
+    ]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def with_rounding(size, rows=slice(None)):
+    """A causal model whose states are off by `size` in these rows, in a way that depends on the batch's shape."""
+
+    def disturb(_, __, states):
+        noise = torch.randn(states.shape, generator=torch.Generator().manual_seed(states.numel()))
+        states[:, rows] += size * noise[:, rows]
+
+    model = tiny.model()
+    model.model.norm.register_forward_hook(disturb)
+    return model
+
+
+def test_rounding_is_never_taken_for_looking_ahead_and_the_layout_can_be_forced():
+    assert probed(with_rounding(1, slice(2, 3))).layout == "per_document"  # as when a few tokens change their expert
+    with pytest.raises(InputError, match="set its layout"):
+        probed(with_rounding(0.1))
+    for forced, layout in (("packed", "per_document"), ("padded", "padded")):
+        backbone = Backbone(with_rounding(0.1), CPU, forced)
+        backbone.probe()
+        assert backbone.layout == layout
+
+
+def test_a_forced_layout_allows_no_leak():
+    with pytest.raises(InputError, match="cannot keep packed documents apart"):
+        Backbone(tiny.model("lfm2"), CPU, "packed").probe()
+    with pytest.raises(InputError, match="looks ahead"):
+        Backbone(tiny.model("bert", intermediate_size=16), CPU, "padded").probe()
+
+
+def test_a_flash_kernel_is_told_where_the_documents_start():
+    """flash-attn needs a GPU, so plain attention stands in for it."""
+
+    def plain(module, query, key, value, mask, *, cu_seq_lens_q=None, max_length_q=None, **options):
+        lengths = [query.shape[2]] if cu_seq_lens_q is None else cu_seq_lens_q.diff().tolist()
+        assert max_length_q in (None, max(lengths))
+        parts = zip(*(each.split(lengths, 2) for each in (query, key, value)), strict=True)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*part, is_causal=True, enable_gqa=True) for part in parts], 2).transpose(1, 2), None
+
+    AttentionInterface.register("plain_flash", plain)
+    model = tiny.model()
+    model.config._attn_implementation = "plain_flash"
+    assert probed(model).layout == "flash"

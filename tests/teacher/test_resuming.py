@@ -15,9 +15,9 @@ from cachepipe.cache.shard import ShardBuilder
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.config.recipe import load_recipe
 from cachepipe.models.backbone import Backbone
+from cachepipe.models.loading import ModelSource
 from cachepipe.teacher import placement
 from cachepipe.teacher.transformers_teacher import TransformersScorer
-from cachepipe.teacher.units import CorpusUnits
 from tests import tiny
 from tests.cache.second_codec import make_a_second_codec_the_default
 from tests.commands import contents, finish, run, start, torchrun, wait_until
@@ -174,15 +174,14 @@ def test_a_kill_at_each_step_of_a_commit_loses_no_row(owner, name, number, job, 
 
 
 def test_a_worker_is_never_more_than_two_units_ahead_of_its_commits(job, monkeypatch):
-    ahead, load, create = [], CorpusUnits.load, LocalStore.create
+    ahead, score, create = [], TransformersScorer.score, LocalStore.create
     job["unit_rows"] = 2
 
-    def counting(self, unit, rows):
-        if rows == 2:
-            ahead.append(len(ahead) + 1 - len(commits(job)))
-        return load(self, unit, rows)
+    def counting(self, documents):
+        ahead.append(len(ahead) + 1 - len(commits(job)))
+        return score(self, documents)
 
-    monkeypatch.setattr(CorpusUnits, "load", counting)
+    monkeypatch.setattr(TransformersScorer, "score", counting)
     monkeypatch.setattr(LocalStore, "create", lambda *args: time.sleep(0.03) or create(*args))
     run("cache", **job)
     assert len(ahead) == 12 and max(ahead) == 2
@@ -221,6 +220,22 @@ def test_one_node_finishes_the_work_of_nodes_that_never_come(job, cached):
         ({"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4}, {}, (5, 8, [[1]])),
         ({"SLURM_PROCID": 3, "SLURM_STEP_NUM_TASKS": 4, "SLURM_NNODES": 2, "SLURM_LOCALID": 1}, {}, (3, 4, [[2], [3]])),
         ({"SLURM_PROCID": 0, "SLURM_NTASKS": 4, "SLURM_NNODES": 1}, {}, (0, 4, [[0], [1], [2], [3]])),
+        (
+            {
+                "SLURM_PROCID": 1,
+                "SLURM_STEP_NUM_TASKS": 2,
+                "SLURM_NNODES": 1,
+                "SLURM_LOCALID": 1,
+                "SLURM_GPUS_PER_TASK": "h100:4",
+            },
+            {"teacher.devices_per_worker": 4},
+            (1, 2, [[0, 1, 2, 3]]),
+        ),
+        (
+            {"SLURM_PROCID": 0, "SLURM_ARRAY_TASK_ID": 3, "SLURM_ARRAY_TASK_MIN": 1, "SLURM_ARRAY_TASK_COUNT": 5},
+            {"teacher.devices_per_worker": 4},
+            (2, 5, [[0, 1, 2, 3]]),
+        ),
     ],
 )
 def test_a_launchers_processes_divide_the_gpus(environment, settings, expected, monkeypatch):
@@ -238,7 +253,8 @@ def test_a_teacher_whose_weights_are_offloaded_gives_the_same_cache(job, cached,
     spread |= {"model.norm": "cpu", "model.rotary_emb": "cpu"}
     arguments = {"device_map": spread, "offload_folder": tmp_path / "spill"}
     expected = contents(cached(hidden="final"))
-    monkeypatch.setattr("cachepipe.models.backbone.device_map", lambda *_: arguments)
+    load = ModelSource.load
+    monkeypatch.setattr(ModelSource, "load", lambda self, dtype, **_: load(self, dtype, **arguments))
     run("cache", hidden="final", **job)
     assert contents(job["out"]) == expected
 

@@ -1,21 +1,24 @@
 """Ways to interrupt a run, and to read what it did."""
 
+import signal
 from types import SimpleNamespace
 
+import psutil
 import torch
 
 from cachepipe.cache.locate import open_ledger
 from cachepipe.config.recipe import load_recipe
 from cachepipe.errors import CachepipeError
+from cachepipe.on_policy import run as on_policy
 from cachepipe.on_policy.loader import OnPolicyLoader
-from cachepipe.on_policy.run import run_rounds
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.run import prepare
 from cachepipe.training.collate import Collator
+from cachepipe.training.data import TrainingData
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.loader import CacheLoader
-from cachepipe.training.trainer import Trainer, TrainJob, train
-from tests.commands import metrics
+from cachepipe.training.trainer import Trainer, train
+from tests.commands import finish, metrics, start, wait_until
 
 
 class Crash(BaseException):
@@ -41,7 +44,8 @@ def saved_steps(out):
 
 def timeless(out):
     lines = metrics(out) + metrics(out, "eval")
-    return [{key: value for key, value in line.items() if "second" not in key} for line in lines]
+    measured = ("tokens_per_second", "data_wait_seconds", "mfu", "peak_memory_bytes")
+    return [{key: value for key, value in line.items() if key not in measured} for line in lines]
 
 
 def source_of(example):
@@ -57,15 +61,7 @@ def steps(folders, state=None, done=0, **train):
     recipe = load_recipe(flags={f"train.{key}": value for key, value in train.items()})
     ledgers = [open_ledger(folder, recipe.storage) for folder in folders]
     objective = SimpleNamespace(hidden_layers=[])
-    loader = CacheLoader(
-        ledgers,
-        objective,
-        names,
-        DistContext(torch.device("cpu")),
-        settings=recipe.train,
-        eval_ledger=None,
-        eval_tokens=0,
-    )
+    loader = CacheLoader(TrainingData(ledgers), objective, names, DistContext(torch.device("cpu")), recipe.train)
     loader.load_state_dict(state or {})
     return [SimpleNamespace(**vars(batch), state=loader.state_dict()) for batch in loader.batches(done)]
 
@@ -110,5 +106,19 @@ def rounds_failing_on_the_last_rank(recipe, dist):
         return answer(self, prompts)
 
     OnPolicyLoader._answer = failing
-    TrainJob.run = lambda job, _: train(job, dist)
-    run_rounds(recipe)
+    on_policy.run_job = lambda job: train(job, dist)
+    on_policy.run_rounds(recipe)
+
+
+def endless_job(student, cache, out):
+    settings = {"train.rank_timeout": 8, "eval.max_tokens": 0}
+    return {"manifest": cache, "student": student, "out": out, "steps": 10**5, "batch_tokens": 300, "set": settings}
+
+
+def assert_frozen_worker_ends_the_run(job):
+    process = start("train", workers=2, **job)
+    wait_until(lambda: saved_steps(job["out"]), process)
+    workers = [child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())]
+    workers[1].send_signal(signal.SIGSTOP)
+    assert "Nothing has been heard from" in finish(process, 1).err
+    assert not any(worker.is_running() for worker in workers)

@@ -24,6 +24,7 @@ CASES = {
     "experts": {"kind": "qwen3_moe"},
     "hybrid": {"kind": "lfm2"},
     "wrapper": {"kind": "wrapper"},
+    "pruned": {"student.keep_layers": [1], "student.random_init": True},
     "grown": {"student.grow_to": 3, "optimizer.new_layer_lr_ratio": 3},
 }
 

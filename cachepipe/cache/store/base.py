@@ -3,6 +3,7 @@
 import uuid
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import NamedTuple
 
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import InputError
@@ -16,6 +17,11 @@ FIRST_CONTACT_SECONDS = 10  # a store that has never answered is more likely mis
 def unique_suffix() -> str:
     """Return 12 random hex digits, which keep apart the files of workers that write the same thing."""
     return uuid.uuid4().hex[:12]
+
+
+class Listed(NamedTuple):
+    size: int
+    written: float  # seconds since the epoch
 
 
 class Store(ABC):
@@ -38,8 +44,8 @@ class Store(ABC):
         """Return a file's size: None if it is absent, and UNKNOWN_SIZE if a web server does not say."""
 
     @abstractmethod
-    def listing(self, folder: str) -> dict[str, float]:
-        """Return the names of all files below a folder, with the times at which they were written."""
+    def listing(self, folder: str) -> dict[str, Listed]:
+        """Return all files below a folder, by name."""
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> bool:
@@ -60,6 +66,10 @@ class Store(ABC):
     @abstractmethod
     def scratch(self) -> Path:
         """Return the local folder for unfinished files."""
+
+    def reads_ranges(self) -> bool:
+        """Whether a part of a file can be read without the rest."""
+        return True
 
     def require_writable_protocol(self) -> None:
         """Refuse a store that can only be read."""

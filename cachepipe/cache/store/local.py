@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cachepipe.cache.records import MAX_RECORD_BYTES, damaged
-from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, Store, unique_suffix
+from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, Listed, Store, unique_suffix
 from cachepipe.config.storage import StorageSettings
 from cachepipe.durable import sync
 from cachepipe.errors import InputError
@@ -50,18 +50,19 @@ class LocalStore(Store):
             return self.path(name).stat().st_size
         return None
 
-    def listing(self, folder: str) -> dict[str, float]:
+    def listing(self, folder: str) -> dict[str, Listed]:
         def unless_absent(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise error
 
-        def walk() -> dict[str, float]:
+        def walk() -> dict[str, Listed]:
             found = {}
             for parent, _, names in os.walk(self.root / folder, onerror=unless_absent):
                 for name in names:
                     with suppress(FileNotFoundError):
                         path = Path(parent, name)
-                        found[path.relative_to(self.root).as_posix()] = path.lstat().st_mtime
+                        status = path.lstat()
+                        found[path.relative_to(self.root).as_posix()] = Listed(status.st_size, status.st_mtime)
             return found
 
         return self._with_retries("list", folder, walk)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from cachepipe.cache.records import MAX_RECORD_BYTES, damaged
-from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, HTTP, UNKNOWN_SIZE, Store
+from cachepipe.cache.records import MAX_RECORD_BYTES, PLAN, damaged
+from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, HTTP, UNKNOWN_SIZE, Listed, Store
 from cachepipe.config.storage import StorageSettings
 from cachepipe.errors import InputError, explain_missing_protocol, first_line
-from cachepipe.retries import with_retries
+from cachepipe.liveness import note_progress
+from cachepipe.retries import StoreError, with_retries
 
 Result = TypeVar("Result")
 TOKEN_VARIABLE = "CACHEPIPE_TOKEN"
@@ -40,6 +41,7 @@ class RemoteStore(Store):
         self.settings = settings
         self._named_by_user = named_by_user
         self._answered = False
+        self._reads_ranges: bool | None = None if self.protocol in HTTP else True
         self._connection: tuple[int, Any, str] | None = None  # the process id, the file system and its root
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,6 +58,7 @@ class RemoteStore(Store):
         from fsspec.callbacks import Callback
 
         def refuse_excess(size: int | None, value: int) -> None:
+            note_progress()
             if max(size or 0, value) > limit:
                 raise damaged(self.url(name), f"is larger than the {limit} bytes that it may have")
 
@@ -64,18 +67,41 @@ class RemoteStore(Store):
 
         self._with_retries("read", name, get)
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes | None:
+        """Return a file's bytes from `start` up to `stop`: fewer past its end, and None if it is absent."""
+        try:
+            return bytes(
+                self._with_retries("read", name, lambda fs, remote: fs.cat_file(remote, start=start, end=stop))
+            )
+        except FileNotFoundError:
+            return None
+        except StoreError as error:
+            if "status 416" in str(error):  # the range starts past the end
+                return b""
+            raise
+
+    def reads_ranges(self) -> bool:
+        """Some web servers answer a request for a range with the whole file, so one small file is tried."""
+        if self._reads_ranges is None:
+            self._reads_ranges = self.read_range(PLAN, 0, 1) == b"{"
+        return self._reads_ranges
+
     def size(self, name: str) -> int | None:
         with suppress(FileNotFoundError):
             size = self._with_retries("read", name, lambda fs, remote: fs.size(remote))
             return UNKNOWN_SIZE if size is None else int(size)
         return None
 
-    def listing(self, folder: str) -> dict[str, float]:
-        def find(fs: Any, remote: str) -> dict[str, float]:
+    def listing(self, folder: str) -> dict[str, Listed]:
+        def find(fs: Any, remote: str) -> dict[str, Listed]:
             found = {}
             for path, info in fs.find(remote, detail=True).items():
-                written = info.get("LastModified") or fs.modified(path)
-                found[folder + path.removeprefix(remote)] = written.timestamp()
+                # S3, Google and Azure each have their own name for it. `modified` costs a request for each file.
+                written = (
+                    info.get("LastModified") or info.get("mtime") or info.get("last_modified") or fs.modified(path)
+                )
+                seconds = written if isinstance(written, int | float) else written.timestamp()
+                found[folder + path.removeprefix(remote)] = Listed(info["size"], seconds)
             return found
 
         with suppress(FileNotFoundError):
@@ -124,6 +150,8 @@ class RemoteStore(Store):
     def _with_retries(self, verb: str, name: str, operation: Callable[[Any, str], Result]) -> Result:
         """Run `operation(fs, remote_path)`. Retry transient errors, but only briefly if the store never answered."""
         fs, root = self._connect()
+        if self.protocol == "hf":  # it caches what it has seen whatever it is told, and would miss new commits
+            fs.dircache.clear()
         seconds = self.settings.retry_seconds
         result = with_retries(
             lambda: operation(fs, f"{root}/{name}"),

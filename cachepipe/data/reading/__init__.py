@@ -7,5 +7,6 @@ From the top down:
                       json_files.py, text_files.py or arrow_files.py decodes into raw rows
     raw_rows.py       defines a raw row, which is a dict of fields, and the limits on it
     parser.py         turns a raw row into a `Row`, with messages.py for chats and token_ids.py for token ids
-    working_copy.py   keeps the rows of files that have no random access; local JSON Lines is indexed instead
+    line_index.py     indexes local JSON Lines, and working_copy.py keeps the rows of files without random access
+    parallel.py       does both on all cores
 """

@@ -13,6 +13,7 @@ from cachepipe.data.reading.files import public_name
 from cachepipe.data.reading.hub import on_hub
 from cachepipe.data.reading.ordering import Chain, Mixture, RowSequence, Shuffled
 from cachepipe.data.reading.sources import SourceOpener
+from cachepipe.data.reading.working_copy import WorkingCopies
 from cachepipe.data.rows import Row
 from cachepipe.errors import InputError
 from cachepipe.shuffling import derive_seed
@@ -34,8 +35,10 @@ class Corpus:
     It holds only the sources' indexes and not their rows, so it is cheap to send to a worker.
     """
 
-    def __init__(self, order: RowSequence, sources: list[SourceInfo], max_rows: int | None) -> None:
-        self.sources = sources
+    def __init__(
+        self, order: RowSequence, sources: list[SourceInfo], max_rows: int | None, copies: WorkingCopies | None = None
+    ) -> None:
+        self.sources, self._copies = sources, copies
         self._order = order
         self._max_rows = sys.maxsize if max_rows is None else max_rows
         self._reached_max_rows = False
@@ -53,6 +56,11 @@ class Corpus:
         self._reached_max_rows |= stop >= self._max_rows
         return rows
 
+    def remove_copies(self) -> None:
+        """Delete the working copies that were kept for other processes and later starts, once the work is done."""
+        if self._copies:
+            self._copies.remove_kept()
+
 
 def open_corpus(
     settings: DataSettings, storage: StorageSettings | None = None, *, pinned: Sequence[str] = ()
@@ -64,12 +72,13 @@ def open_corpus(
     """
     if not settings.sources:
         raise InputError("No data was given. Pass --data FILE, or set data.sources in the recipe.")
-    opener = SourceOpener(settings, storage or StorageSettings(), pinned)
+    names = _display_names(settings.sources)
+    opener = SourceOpener(settings, storage or StorageSettings(), names, pinned)
     parts: list[RowSequence] = []
     infos: list[SourceInfo] = []
     rows_left = None if settings.shuffle else settings.max_rows  # a shuffle draws from all rows
-    for source, name in zip(settings.sources, _display_names(settings.sources), strict=True):
-        part, fingerprint = opener.open(source, name, max_rows=rows_left)
+    for index, name in enumerate(names):
+        part, fingerprint = opener.open(index, max_rows=rows_left)
         parts.append(part)
         infos.append(SourceInfo(name, fingerprint))
         if rows_left is not None and not settings.weighted:
@@ -79,7 +88,7 @@ def open_corpus(
         order = _mix(parts, infos, settings)
     else:
         order = Shuffled(Chain(parts), derive_seed(settings.seed)) if settings.shuffle else Chain(parts)
-    return Corpus(order, infos, settings.max_rows)
+    return Corpus(order, infos, settings.max_rows, opener.copies)
 
 
 def _mix(parts: list[RowSequence], infos: list[SourceInfo], settings: DataSettings) -> Mixture:

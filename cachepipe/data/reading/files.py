@@ -5,8 +5,10 @@ import json
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -21,6 +23,7 @@ FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "
 FORMATS |= {".feather": "arrow", ".csv": "csv", ".tsv": "tsv", ".txt": "text", ".text": "text"}
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "Last-Modified", "mtime")  # fsspec's names
 _HTTP = ("http", "https")
 
 
@@ -46,6 +49,16 @@ class DataFile:
     location: str  # the path or URL without its secrets, for messages
     path: str = field(repr=False)  # as the file system takes it, which may include secrets
     filesystem: "SourceFileSystem"
+
+    @cached_property
+    def version(self) -> tuple[int, object]:
+        """The file's size, and something that changes when its content does. They are 0 and None if nothing says."""
+        with suppress(Exception):  # reading the file will retry, and explain any failure
+            info = self.filesystem.fs.info(self.path)
+            marks = [str(info[key]) for key in _VERSION_KEYS if info.get(key)]
+            size = Path(self.path).stat().st_size if self.filesystem.local else int(info.get("size") or 0)
+            return size, [self.location, size, *marks] if marks else None
+        return 0, None
 
     def open(self, *, seekable: bool) -> IO[bytes]:
         """Open the file. Over HTTP it is streamed unless `seekable`, so the server needs no range requests."""

@@ -1,30 +1,18 @@
-"""Decode JSON Lines, and single JSON arrays of any size, into raw rows.
-
-`JsonLinesFile` also gives random access to a local JSON Lines file, which therefore needs no working copy.
-"""
+"""Decode JSON Lines, and single JSON arrays of any size, into raw rows."""
 
 import codecs
 import io
 import json
 import re
-from array import array
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import count, islice
-from pathlib import Path
-from typing import IO, Any, BinaryIO
-
-import xxhash
+from itertools import count
+from typing import IO, Any
 
 from cachepipe.data.reading import raw_rows
-from cachepipe.data.reading.parser import RowParser
 from cachepipe.data.reading.raw_rows import BadRowError, NumberedRows, RawRow
-from cachepipe.data.rows import Row
 from cachepipe.errors import InputError, first_line
 
-# The index has 40 bytes for each block of whole lines, and a read fetches and checks whole blocks.
-BLOCK_BYTES = 64 * 1024
 CHUNK_CHARACTERS = 2**18
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -54,7 +42,7 @@ def _bounded_lines(file: IO[bytes]) -> Iterator[bytes]:
             line = file.readline(raw_rows.MAX_ROW_BYTES + 1)
 
 
-def _nonblank_lines(lines: Iterable[bytes], first: int = 1) -> Iterator[tuple[int, bytes]]:
+def nonblank_lines(lines: Iterable[bytes], first: int = 1) -> Iterator[tuple[int, bytes]]:
     """Number the lines from `first`, and yield those that are not blank. An oversized one is kept, to be refused."""
     for number, line in enumerate(lines, first):
         if len(line) > raw_rows.MAX_ROW_BYTES:
@@ -63,7 +51,7 @@ def _nonblank_lines(lines: Iterable[bytes], first: int = 1) -> Iterator[tuple[in
             yield number, content
 
 
-def _parse_line(line: bytes) -> RawRow:
+def parse_line(line: bytes) -> RawRow:
     """Parse one JSON object and check it against the limits. Returns the error if it is broken."""
     if len(line) > raw_rows.MAX_ROW_BYTES:
         return raw_rows.too_large_error()
@@ -89,7 +77,7 @@ def _parse_line(line: bytes) -> RawRow:
 
 def read_json_lines(file: IO[bytes]) -> NumberedRows:
     """Yield a row for each line that is not blank."""
-    return ((number, _parse_line(line)) for number, line in _nonblank_lines(_bounded_lines(file)))
+    return ((number, parse_line(line)) for number, line in nonblank_lines(_bounded_lines(file)))
 
 
 def is_json_array(file: io.BufferedReader, location: str, file_format: str) -> bool:
@@ -173,7 +161,7 @@ class _ArrayScanner:
             except ValueError as error:
                 raise self.syntax_error(f"{first_line(error)}, in item {number}") from None
         start, self._offset = self._offset, end
-        return _parse_line(self._text[start:end].encode(errors="surrogateescape"))
+        return parse_line(self._text[start:end].encode(errors="surrogateescape"))
 
     def syntax_error(self, cause: str) -> InputError:
         line = 1 + self._lines_before + self._text.count("\n", 0, self._offset)
@@ -185,79 +173,3 @@ class _ArrayScanner:
             self._lines_before += self._text.count("\n", 0, self._offset)
             self._text, self._offset = self._text[self._offset :] + more, 0
         return bool(more)
-
-
-class JsonLinesFile:
-    """A local, uncompressed JSON Lines file that can be read at any row.
-
-    Opening it checks and indexes the first `max_rows` rows, and hashes the whole file. It keeps no file handle, so
-    it can be pickled.
-    """
-
-    def __init__(self, path: Path, parser: RowParser, *, max_rows: int | None) -> None:
-        self.num_rows = 0
-        self._path = path
-        self._parser = parser
-        # One entry for each block:
-        self._offsets = array("Q")
-        self._sizes = array("Q")
-        self._first_rows = array("Q")
-        self._first_lines = array("Q")
-        self._checksums = array("Q")
-        try:
-            with path.open("rb") as file:
-                self.fingerprint = self._scan(file, max_rows)
-                self._size = file.tell()
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        parser.warnings_left = 0  # the scan has already warned about the bad rows
-
-    def read(self, start: int, stop: int) -> list[Row]:
-        stop = min(stop, self.num_rows)
-        if start >= stop:
-            return []
-        block = bisect_right(self._first_rows, start) - 1
-        skipped = self._first_rows[block]
-        try:
-            with self._path.open("rb") as file:
-                lines = islice(self._lines_from(file, block), start - skipped, stop - skipped)
-                return [self._parser.parse(number, _parse_line(line)) for number, line in lines]
-        except OSError as error:
-            raise InputError(f"Cannot read {self._path} any more: {error.strerror}. Put it back.") from error
-
-    def _scan(self, file: BinaryIO, max_rows: int | None) -> str:
-        """Check the rows and index them by block. Returns the hash of the whole file."""
-        content_hash = xxhash.xxh3_128()
-        next_line = 1
-        while self.num_rows != max_rows and (block := file.read(BLOCK_BYTES)):
-            block += file.readline(raw_rows.MAX_ROW_BYTES + 1)  # a block ends with a whole line
-            content_hash.update(block)
-            self._offsets.append(file.tell() - len(block))
-            self._sizes.append(len(block))
-            self._first_rows.append(self.num_rows)
-            self._first_lines.append(next_line)
-            self._checksums.append(xxhash.xxh3_64_intdigest(block))
-            lines = _nonblank_lines(io.BytesIO(block), next_line)
-            for number, line in islice(lines, None if max_rows is None else max_rows - self.num_rows):
-                self._parser.parse(number, _parse_line(line))
-                self.num_rows += 1
-            next_line += block.removesuffix(b"\n").count(b"\n") + 1
-            while not block.endswith(b"\n") and (block := file.readline(BLOCK_BYTES)):  # the rest of an oversized line
-                content_hash.update(block)
-        while rest := file.read(BLOCK_BYTES):
-            content_hash.update(rest)
-        self._parser.check_reply_field()
-        return content_hash.hexdigest()
-
-    def _lines_from(self, file: BinaryIO, first_block: int) -> Iterator[tuple[int, bytes]]:
-        """Yield the numbered lines from a block onwards, and check that each block is as it was scanned."""
-        same_size = file.seek(0, io.SEEK_END) == self._size
-        for block in range(first_block, len(self._checksums)):
-            file.seek(self._offsets[block])
-            data = file.read(self._sizes[block])
-            if not same_size or xxhash.xxh3_64_intdigest(data) != self._checksums[block]:
-                raise InputError(
-                    f"{self._path} changed while it was in use. Put back the file as it was and run again, "
-                    "or start a new cache from the new file."
-                )
-            yield from _nonblank_lines(io.BytesIO(data), self._first_lines[block])

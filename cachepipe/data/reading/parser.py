@@ -45,7 +45,7 @@ _SHAPES: dict[Shape, tuple[str, ...]] = {
 _LIST_FIELDS = frozenset({"input_ids", "loss_mask", "labels", "messages", "conversations", "history"})
 
 
-_MAX_WARNINGS = 5
+MAX_WARNINGS = 5
 _MAX_SEEN_FIELDS = 1000
 
 
@@ -59,8 +59,12 @@ class RowParser:
     names: FieldNames
     skip_bad_rows: bool
     cells_are_text: bool = False  # true for CSV and TSV
-    warnings_left: int = _MAX_WARNINGS
-    _seen_fields: dict[str, None] = field(default_factory=dict)  # an ordered set, for `check_reply_field`
+    warnings_left: int = MAX_WARNINGS
+    seen_fields: dict[str, None] = field(default_factory=dict)  # an ordered set, for `check_reply_field`
+
+    def rules(self) -> tuple[object, ...]:
+        """The settings that decide what a row becomes."""
+        return self.names.named(), self.skip_bad_rows
 
     def parse(self, number: int, raw_row: RawRow) -> Row:
         """Parse one row. A broken one raises InputError, or with `skip_bad_rows` becomes a `Skipped` row."""
@@ -87,7 +91,7 @@ class RowParser:
         Any one row may lack its reply, so a misspelt name shows only in the whole file. A file with just one field
         holds bare prompts, which is fine.
         """
-        reply, seen = self.names.reply_field, self._seen_fields
+        reply, seen = self.names.reply_field, self.seen_fields
         if reply is not None and len(seen) > 1 and reply.casefold() not in {name.strip().casefold() for name in seen}:
             raise InputError(
                 f"{self.location}: no row has the field {reply!r}; fields found: {list_fields(seen)}. "
@@ -96,10 +100,10 @@ class RowParser:
 
     def _note_fields(self, raw_row: dict[str, Any]) -> None:
         """Remember a row's field names. To bound memory, only the reply field is added past _MAX_SEEN_FIELDS."""
-        if self.names.reply_field is not None and len(self._seen_fields) < _MAX_SEEN_FIELDS:
-            self._seen_fields.update(dict.fromkeys(raw_row))
+        if self.names.reply_field is not None and len(self.seen_fields) < _MAX_SEEN_FIELDS:
+            self.seen_fields.update(dict.fromkeys(raw_row))
         elif self.names.reply_field in raw_row:
-            self._seen_fields[self.names.reply_field] = None
+            self.seen_fields[self.names.reply_field] = None
 
 
 def read_content(raw_row: Mapping[str, Any], names: FieldNames, *, cells_are_text: bool = False) -> Content:

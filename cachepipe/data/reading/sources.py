@@ -1,9 +1,12 @@
-"""Open one source: a Hub data set, or files, which are decoded by their format, checked and hashed in one pass."""
+"""Open each source: a Hub data set, or files, which are decoded by their format, checked and hashed."""
 
 import io
 import re
-from collections.abc import Sequence
-from itertools import islice
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import IO
 
@@ -15,66 +18,123 @@ from cachepipe.config.storage import StorageSettings
 from cachepipe.data.reading.arrow_files import read_arrow, read_parquet
 from cachepipe.data.reading.files import COMPRESSIONS, DataFile, find_files, public_name, suffixes
 from cachepipe.data.reading.hub import HubStream, on_hub
-from cachepipe.data.reading.json_files import JsonLinesFile, is_json_array, read_json_array, read_json_lines
+from cachepipe.data.reading.json_files import is_json_array, read_json_array, read_json_lines
+from cachepipe.data.reading.line_index import JsonLinesFile
 from cachepipe.data.reading.ordering import Chain, RowSequence
+from cachepipe.data.reading.parallel import Part, prepare_parts
 from cachepipe.data.reading.parser import RowParser
 from cachepipe.data.reading.raw_rows import NumberedRows
 from cachepipe.data.reading.text_files import read_csv, read_text_file
-from cachepipe.data.reading.working_copy import CopiedFile, WorkingCopy
+from cachepipe.data.reading.working_copy import FileToCopy, WorkingCopies
 from cachepipe.errors import InputError, first_line
+from cachepipe.memo import WORTHWHILE_BYTES, file_stamp
 from cachepipe.retries import ResumableIterator
 
+_HUB_RETRY_SECONDS = 330  # the Hub counts requests in windows of five minutes
 _COLUMNAR = {"parquet": read_parquet, "arrow": read_arrow}
 _UNSUPPORTED_PACKING = re.compile(r"\.(xz|lzma|lz4|br|zip|7z|rar|tgz|tar(\.(gz|zst|bz2|xz))?)$", re.IGNORECASE)
 
 
 class SourceOpener:
-    """Opens the sources of one corpus, which share its settings and one working copy."""
+    """Opens the sources of one corpus, which share its settings and its working copies."""
 
-    def __init__(self, settings: DataSettings, storage: StorageSettings, pinned: Sequence[str]) -> None:
-        self._settings, self._storage, self._pinned = settings, storage, pinned
-        self._working_copy = WorkingCopy(Path(storage.local_dir).expanduser().absolute() / "_sources")
+    def __init__(
+        self, settings: DataSettings, storage: StorageSettings, names: list[str], pinned: Sequence[str]
+    ) -> None:
+        self._settings, self._storage, self._names, self._pinned = settings, storage, names, pinned
+        self.copies = WorkingCopies(Path(storage.local_dir).expanduser().absolute() / "_sources")
+        found = [[] if on_hub(source) else _checked_files(source, storage) for source in settings.sources]
+        is_large = sum(file.version[0] for files in found for file in files) >= WORTHWHILE_BYTES
+        self._folder = storage.index_folder if is_large else None
+        if self._folder:
+            self.copies.use_folder(self._folder)
+        self._files = [[self._open_file(file, index) for file in files] for index, files in enumerate(found)]
+        if settings.shuffle or settings.max_rows is None:
+            prepare_parts([part for files in self._files for part in _parts(files)])
 
-    def open(self, source: SourceSettings, name: str, *, max_rows: int | None) -> tuple[RowSequence, str]:
-        """Return the source's rows and its fingerprint. Files are read and checked only up to `max_rows`."""
+    def open(self, index: int, *, max_rows: int | None) -> tuple[RowSequence, str]:
+        """Return a source's rows and its fingerprint. Files are read and checked only up to `max_rows`."""
+        source, name, files = self._settings.sources[index], self._names[index], self._files[index]
         if on_hub(source):
             _refuse_settings(source, ("format", "delimiter", "quoting", "text_rows"), "on a Hub data set")
             parser = RowParser(name, "", name, self._settings.field_names(source), self._settings.skip_bad_rows)
-            stream = HubStream(source, parser, pinned=self._pinned, retry_seconds=self._storage.retry_seconds)
+            is_set = "retry_seconds" in self._storage.model_fields_set
+            seconds = self._storage.retry_seconds if is_set else _HUB_RETRY_SECONDS
+            stream = HubStream(source, parser, pinned=self._pinned, retry_seconds=seconds)
             return stream, stream.fingerprint
-        _refuse_settings(source, ("config", "revision"), "on files")
-        files = find_files(source, self._storage)
-        formats = {format_of(file, source) for file in files}
-        if not formats & {"csv", "tsv"}:
-            _refuse_settings(source, ("delimiter", "quoting"), "without a CSV or TSV file")
-        if formats == {"text"}:
-            _refuse_settings(source, tuple(source.named()), "on text files")
-        if "text" not in formats:
-            _refuse_settings(source, ("text_rows",), "without a text file")
-        parts: list[JsonLinesFile | CopiedFile] = []
-        rows_left = max_rows
+        opened: list[RowSequence] = []
+        fingerprints: list[str] = []
+        limit = _RowLimit(max_rows, _parts(files))
         for file in files:
-            parts.append(self._open_file(file, source, name, rows_left))
-            rows_left = None if rows_left is None else rows_left - parts[-1].num_rows
-            if rows_left == 0:
+            if isinstance(file, FileToCopy):
+                opened.append(copied := file.copy(limit.left, self.copies))
+                limit.count(copied.num_rows)
+                fingerprints.append(copied.fingerprint)
+            else:
+                for piece in takewhile(lambda _: limit.left != 0, file.pieces()):
+                    limit.count(file.add(piece, limit.left))
+                opened.append(file)
+                fingerprints.append(file.finish())
+            if limit.left == 0:
                 break
-        if max_rows != 0 and not any(part.num_rows for part in parts):
+        if max_rows != 0 and not any(part.num_rows for part in opened):
             raise InputError(f"{public_name(source.path)} has no rows. Check that it is the data you mean.")
-        if len(parts) == 1:
-            return parts[0], parts[0].fingerprint
-        return Chain(parts), xxhash.xxh3_128_hexdigest(" ".join(part.fingerprint for part in parts).encode())
+        if len(opened) == 1:
+            return opened[0], fingerprints[0]
+        return Chain(opened), xxhash.xxh3_128_hexdigest(" ".join(fingerprints).encode())
 
-    def _open_file(
-        self, file: DataFile, source: SourceSettings, name: str, max_rows: int | None
-    ) -> JsonLinesFile | CopiedFile:
-        """Check one file's rows and make them readable at any index, with a working copy if the format needs one."""
+    def _open_file(self, file: DataFile, index: int) -> JsonLinesFile | FileToCopy:
+        """Choose how a file becomes readable at any row: by an index, or by a working copy."""
+        source, (size, stamp) = self._settings.sources[index], file.version
         file_format = format_of(file, source)
         names = FieldNames() if file_format == "text" else self._settings.field_names(source)
-        cells_are_text = file_format in ("csv", "tsv")
-        parser = RowParser(name, file.name, file.location, names, self._settings.skip_bad_rows, cells_are_text)
-        if file.filesystem.retrying(lambda: is_plain_json_lines(file, source), file.location):
-            return JsonLinesFile(Path(file.path), parser, max_rows=max_rows)
-        return CopiedFile(islice(_read_with_retries(file, source), max_rows), parser, self._working_copy)
+        skip_bad_rows, cells_are_text = self._settings.skip_bad_rows, file_format in ("csv", "tsv")
+        parser = RowParser(self._names[index], file.name, file.location, names, skip_bad_rows, cells_are_text)
+        folder = self._folder if stamp else None
+        if folder and file.filesystem.local:
+            stamp = file.filesystem.retrying(partial(file_stamp, Path(file.path)), file.location)
+        with suppress(InputError):  # copying it raises the same error, but only if the limit on rows lets it be read
+            if file.filesystem.retrying(lambda: is_plain_json_lines(file, source), file.location):
+                return JsonLinesFile(Path(file.path), size, parser, folder, stamp)
+        key = stamp, file_format, source.model_dump(exclude={"path", "weight"})
+        return FileToCopy(partial(_read_with_retries, file, source), size, parser, folder, key)
+
+
+class _RowLimit:
+    """Counts down the rows that are wanted from some parts. The first part shows how many of the others that takes."""
+
+    def __init__(self, max_rows: int | None, parts: list[Part]) -> None:
+        self.left, self._parts = max_rows, parts
+
+    def count(self, rows: int) -> None:
+        if self.left is None:
+            return
+        self.left -= rows
+        if self._parts and rows:
+            (first, *others), self._parts = self._parts, []
+            ends = list(accumulate(part.size for part in others))
+            prepare_parts(others[: bisect_right(ends, self.left * first.size / rows)])
+
+
+def _parts(files: Iterable[JsonLinesFile | FileToCopy]) -> list[Part]:
+    parts: list[Part] = []
+    for file in files:
+        parts += [file] if isinstance(file, FileToCopy) else file.pieces()
+    return parts
+
+
+def _checked_files(source: SourceSettings, storage: StorageSettings) -> list[DataFile]:
+    """Find a source's files, and refuse settings that have no effect on their formats."""
+    _refuse_settings(source, ("config", "revision"), "on files")
+    files = find_files(source, storage)
+    formats = {format_of(file, source) for file in files}
+    if not formats & {"csv", "tsv"}:
+        _refuse_settings(source, ("delimiter", "quoting"), "without a CSV or TSV file")
+    if formats == {"text"}:
+        _refuse_settings(source, tuple(source.named()), "on text files")
+    if "text" not in formats:
+        _refuse_settings(source, ("text_rows",), "without a text file")
+    return files
 
 
 def _read_with_retries(file: DataFile, source: SourceSettings) -> NumberedRows:

@@ -1,0 +1,193 @@
+"""What training a model costs for each token, from its shapes alone: arithmetic, and memory for the backward pass."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+from cachepipe.errors import first_line
+from cachepipe.models import attention
+from cachepipe.models.introspection import blocks, lm_head_layer, text_config
+from cachepipe.models.lazy import replace_weights
+from cachepipe.models.loading import Model
+
+log = logging.getLogger(__name__)
+_TRACED_TOKENS = 251  # a prime, so that a tensor's size shows whether it grows with the square of the length
+
+
+@dataclass(frozen=True)
+class FlopCounter:
+    """Counts the operations of a forward and a backward pass, as Chowdhery et al. 2022 do (arXiv:2204.02311).
+
+    A weight costs 6 for each token that uses it, or 4 if it is frozen. Attention costs 12 x its width for each pair of
+    tokens in which one sees the other.
+    """
+
+    per_token: float
+    per_loss_token: float  # the lm_head runs only for those
+    per_pair: float
+    windows: dict[float, int]  # how many blocks attend that far
+
+    @classmethod
+    def of(cls, model: Model) -> "FlopCounter":
+        config, head = text_config(model), lm_head_layer(model).weight
+        per_token = sum(share * weight.numel() * (4 + 2 * weight.requires_grad) for weight, share in _matrices(model))
+        window = _setting(config, "sliding_window") or math.inf
+        kinds = _setting(config, "layer_types") or ["sliding_attention"] * len(blocks(model))
+        attending = [kind for kind in kinds if "attention" in kind and "linear" not in kind]
+        heads, head_width = _setting(config, "num_attention_heads") or 0, _setting(config, "head_dim")
+        width = heads * head_width if head_width else head.shape[1] * bool(heads)
+        windows = Counter(window if "sliding" in kind else math.inf for kind in attending)
+        return cls(per_token, head.numel() * (4 + 2 * head.requires_grad), 12 * width, windows)
+
+    def __call__(self, lengths: Sequence[int], loss_tokens: int) -> float:
+        pairs = sum(
+            count * min(length, window) * (length - min(length, window) / 2)
+            for window, count in self.windows.items()
+            for length in lengths
+        )
+        return self.per_token * sum(lengths) + self.per_loss_token * loss_tokens + self.per_pair * pairs
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The bytes that a forward pass keeps for the backward pass."""
+
+    fixed: float = 0  # copies of weights in another dtype
+    per_token: float = 0
+    per_pair: float = 0  # of tokens in one document, where attention keeps its scores
+
+    def bytes(self, tokens: int, document_tokens: int) -> float:
+        return self.fixed + tokens * (self.per_token + self.per_pair * document_tokens)
+
+
+@dataclass(frozen=True)
+class Activations:
+    blocks: list[Saved]
+    block_input_bytes: int  # for each token; with recomputation it is all that a block keeps
+    traced: bool
+
+
+def rough_activations(model: Model, dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Activations:
+    """Estimate by a rule of thumb: each matrix in a block keeps about 1.3 times its input and its output."""
+    width, depth, size = lm_head_layer(model).in_features, len(blocks(model)), dtype.itemsize
+    matrices = _matrices(model)
+    sides = sum(share * sum(weight.shape[-2:]) * math.prod(weight.shape[:-2]) for weight, share in matrices)
+    copies = sum(weight.numel() * size for weight, _ in matrices if (weight_dtype or weight.dtype) != dtype)
+    per_pair = 8 * (_setting(text_config(model), "num_attention_heads") or 0)
+    is_eager = text_config(model)._attn_implementation == "eager"
+    block = Saved(copies / depth, 1.3 * size * sides / depth, per_pair * is_eager)
+    return Activations([block] * depth, width * (weight_dtype or torch.float32).itemsize, traced=False)
+
+
+def traced_activations(model: Model, dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Activations | None:
+    """Run a model from the meta device on fake tensors, which uses it up, and add up what autograd keeps.
+
+    It computes in `dtype`. `weight_dtype` replaces that of its weights. Returns None if its code needs real values.
+    """
+    sizes: list[dict[int, Tensor]] = [{}]  # for each block, by the address of the storage
+    inputs: list[int] = []
+    config = text_config(model)
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # it logs what it then raises
+
+    def enter_block(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        hidden = args[0] if args else kwargs["hidden_states"]
+        inputs.append(hidden.nbytes // _TRACED_TOKENS)
+        sizes.append({})
+
+    def keep(tensor: Tensor) -> Tensor:
+        if not any(_address(tensor) in each for each in sizes) and _address(tensor) not in weights:
+            sizes[-1][_address(tensor)] = tensor
+        return tensor
+
+    def fake(tensor: Tensor) -> Tensor:
+        return torch.empty(
+            tensor.shape, dtype=(weight_dtype if isinstance(tensor, nn.Parameter) else None) or tensor.dtype
+        )
+
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), ExitStack() as stack:
+            replace_weights(model, fake)
+            weights = {_address(weight) for weight in model.parameters()}
+            for block in blocks(model):
+                stack.enter_context(block.register_forward_pre_hook(enter_block, with_kwargs=True))
+            stack.enter_context(lm_head_layer(model).register_forward_pre_hook(lambda *_: sizes.append({})))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor))
+            stack.enter_context(torch.autocast("cpu", dtype, enabled=dtype != torch.float32))
+            stack.enter_context(_LikeRealKernels())
+            with attention.documents([_TRACED_TOKENS], eager=config._attn_implementation == "eager", varlen=False):
+                config._attn_implementation = attention.PER_DOCUMENT  # on fake tensors its own would build a mask
+                input_ids = torch.zeros(1, _TRACED_TOKENS, dtype=torch.int64)
+                model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids, dtype=torch.bool), use_cache=False)
+    except Exception as error:
+        log.debug("The model cannot run on fake tensors: %s", first_line(error))
+        return None
+    weight_sizes = {weight.numel() for weight in model.parameters() if weight.ndim > 1}
+    return Activations([_saved(each.values(), weight_sizes) for each in sizes[1:-1]], max(inputs), traced=True)
+
+
+class _LikeRealKernels(TorchFunctionMode):
+    """Replaces two operations by ones that keep what their real kernels do, which fake tensors do not choose."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "scaled_dot_product_attention":
+            dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else args[0].dtype
+            return _FlashAttention.apply(*(each.to(dtype) for each in args[:3]))  # type: ignore[no-untyped-call]
+        if name == "_grouped_mm":  # of fused experts
+            with torch.autocast("cpu", enabled=False):
+                return args[0] @ args[1][0]
+        return func(*args, **kwargs or {})
+
+
+class _FlashAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        batch, heads, tokens, _ = query.shape
+        output = query.new_empty(batch, tokens, heads, value.shape[-1]).transpose(1, 2)
+        ctx.save_for_backward(query, key, value, output)
+        return output
+
+
+def _saved(tensors: Iterable[Tensor], weight_sizes: set[int]) -> Saved:
+    fixed = per_token = per_pair = 0.0
+    for tensor in tensors:
+        size = tensor.untyped_storage().nbytes()
+        if size // tensor.element_size() in weight_sizes:
+            fixed += size
+        elif size % _TRACED_TOKENS**2 == 0:
+            per_pair += size / _TRACED_TOKENS**2 * (size // tensor.element_size() > _TRACED_TOKENS**2)  # not a mask
+        else:
+            per_token += size / _TRACED_TOKENS
+    return Saved(fixed, per_token, per_pair)
+
+
+def _address(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _matrices(model: Model) -> list[tuple[Tensor, float]]:
+    """List the matrices in the blocks, each with the share of it that one token uses: less than all, for experts."""
+    config = text_config(model)
+    chosen = _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    experts = _setting(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    share = chosen / experts if isinstance(chosen, int) and isinstance(experts, int) and experts else 1.0
+    return [
+        (weight, share if ".experts." in f".{name}" or (weight.ndim == 3 and len(weight) == experts) else 1.0)
+        for name, weight in blocks(model).named_parameters()
+        if weight.ndim > 1
+    ]
+
+
+def _setting(config: Any, *names: str) -> Any:
+    """Return the first of these that the config has as one value for the whole model."""
+    values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
+    return next((value for value in values if value and (isinstance(value, int) or names == ("layer_types",))), None)

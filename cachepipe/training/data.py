@@ -1,0 +1,145 @@
+"""The caches of a run, and what follows from their counts: its steps, its passes over each, and the bytes it reads."""
+
+import logging
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import count
+from pathlib import Path
+
+from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.records import Counts, StatesRecord
+from cachepipe.cache.shard import state_bytes
+from cachepipe.config.data import RenderSettings
+from cachepipe.config.student import TrainSettings
+from cachepipe.training.sampler import no_training_documents
+
+log = logging.getLogger(__name__)
+_FEW_STEPS = 10
+_UNEVEN = 4  # how many times more passes over one cache than over another earn a warning
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a run goes through its data sets: the caches of a mix, or else one."""
+
+    sizes: list[int]  # each one's training tokens; 0 if that is not known
+    weights: list[Fraction]
+    steps: int
+    tokens: int
+
+    @property
+    def epoch_tokens(self) -> int:
+        return sum(self.sizes)
+
+    def passes(self) -> list[float]:
+        shares = (float(weight / sum(self.weights)) for weight in self.weights)
+        return [self.tokens * share / size for share, size in zip(shares, self.sizes, strict=True)]
+
+    def log(self, ledgers: Sequence[Ledger], settings: TrainSettings) -> None:
+        """Warn of a run with very few steps. For a mix give the passes, and warn if it repeats one cache far more."""
+        if not settings.steps and self.steps < _FEW_STEPS:
+            log.warning(
+                "The run has only about %d step(s): %s has %s tokens, and a step takes %s. Lower --batch-tokens, or "
+                "raise %s.",
+                self.steps,
+                *(("it", f"{self.tokens:,}") if settings.max_tokens else ("the data", f"{self.epoch_tokens:,}")),
+                *(f"{settings.batch_tokens:,}", "--max-tokens" if settings.max_tokens else "--epochs"),
+            )
+        if len(self.sizes) == 1:
+            return
+        passes = self.passes()
+        for ledger, times in zip(ledgers, passes, strict=True):
+            log.info("%.3g passes over %s", times, ledger.store.location)
+        if max(passes) > max(2, _UNEVEN * min(passes)):
+            most, least = (ledgers[passes.index(pick(passes))].store.location for pick in (max, min))
+            log.warning(
+                "These weights make %.3g passes over %s, and only %.3g over %s. A weight is a cache's share of the "
+                "tokens. Leave --weight out to go through all equally often.",
+                *(max(passes), most, min(passes), least),
+            )
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The caches that a run trains and evaluates on."""
+
+    ledgers: Sequence[Ledger]
+    eval_ledger: Ledger | None = None
+    eval_tokens: int = 0
+    run_folder: Path | None = None  # where what has been worked out about them is kept
+
+    def schedule(self, settings: TrainSettings, *, sized: bool = True) -> Schedule:
+        """Work out the run's length. Without `sized` the caches' sizes are left out, as --follow needs."""
+        ledgers = self.ledgers if settings.combine == "mix" else self.ledgers[:1]
+        sizes, mean_length = [0], 0.0
+        if sized:
+            counts = [expected_counts(ledger) for ledger in ledgers]
+            sizes = [each.tokens - each.eval_tokens for each in counts]
+            if 0 in sizes:
+                raise no_training_documents(ledgers[sizes.index(0)])
+            mean_length = sum(sizes) / sum(each.documents - each.eval_documents for each in counts)
+        if settings.max_tokens:  # the warm-up follows from the steps, and must not depend on --follow
+            mean_length = self.mean_length()
+        weights = [Fraction(each) for each in (settings.weights or sizes if len(sizes) > 1 else [1])]
+        step_tokens = max(mean_length, settings.batch_tokens + mean_length / 2)
+        if settings.max_tokens:
+            return Schedule(sizes, weights, math.ceil(settings.max_tokens / step_tokens), settings.max_tokens)
+        if settings.steps:
+            return Schedule(sizes, weights, settings.steps, round(settings.steps * step_tokens))
+        epochs = settings.epochs or 1
+        return Schedule(sizes, weights, epochs * math.ceil(sum(sizes) / step_tokens), epochs * sum(sizes))
+
+    def mean_length(self) -> float:
+        """The tokens of a document, by each cache's first unit. That is the same whether or not it is finished."""
+        first = Counts.total(map(_first_counts, self.ledgers))
+        return first.tokens / max(1, first.documents)
+
+    def longest_document(self) -> int:
+        return max(expected_counts(ledger).longest_document for ledger in self.ledgers)
+
+    def is_sorted(self) -> bool:
+        """Whether stage one found that neighbouring rows of some cache are alike."""
+        return any(ledger.plan.provenance.get("row_order") == "sorted" for ledger in self.ledgers)
+
+    def used_states(self, hidden_layers: Sequence[Collection[str]]) -> list[dict[str, StatesRecord]]:
+        """For each cache, those of its states that training reads."""
+        used = []
+        for number, ledger in enumerate(self.ledgers):
+            names = ["targets", *(f"hidden.{layer}" for layer in (hidden_layers[number] if hidden_layers else ()))]
+            used.append({name: each for name, each in ledger.plan.identity.states().items() if name in names})
+        return used
+
+    def bytes_per_pass(self, hidden_layers: Sequence[Collection[str]]) -> list[tuple[float, float]]:
+        """For each cache, the bytes of its tables, and those of the states of its training documents that are used."""
+        sizes = []
+        for ledger, used in zip(self.ledgers, self.used_states(hidden_layers), strict=True):
+            counts, identity = expected_counts(ledger), ledger.plan.identity
+            tables = counts.shard_bytes - state_bytes(
+                identity.states(), counts.documents, counts.tokens, counts.loss_tokens
+            )
+            trained = counts.tokens - counts.eval_tokens, counts.loss_tokens - counts.eval_loss_tokens
+            sizes.append((tables, state_bytes(used, 0, *trained)))
+        return sizes
+
+
+def expected_counts(ledger: Ledger) -> Counts:
+    """A cache's counts. Those of a growing one are guessed from its first unit, and a stream's units so far."""
+    if ledger.manifest:
+        return ledger.manifest.counts
+    first, units = _first_counts(ledger), ledger.units() or len(ledger.committed_units())
+    longest = ledger.plan.identity.data.get("max_length", RenderSettings().max_length)
+    return Counts.model_validate(
+        {name: value * units for name, value in first if isinstance(value, int)} | {"longest_document": longest}
+    )
+
+
+def _first_counts(ledger: Ledger) -> Counts:
+    """The counts of the first unit, in the order of production, that has training documents. Waits for it."""
+    for unit in ledger.plan.production_order(ledger.plan.units) if ledger.plan.units is not None else count():
+        if (commit := ledger.wait_for_commit(unit)) is None:
+            break
+        if commit.counts.documents > commit.counts.eval_documents:
+            return commit.counts
+    raise no_training_documents(ledger)

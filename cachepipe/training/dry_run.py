@@ -1,0 +1,86 @@
+"""`cachepipe train --dry-run`: what a run will take, worked out from configs and counts alone."""
+
+import math
+import shutil
+from typing import Any
+
+import torch
+
+from cachepipe.launcher import torchrun_launch
+from cachepipe.models.devices import PLANNED_GPU_BYTES, available_devices
+from cachepipe.training.collate import default_micro_batch_tokens
+from cachepipe.training.defaults import advice_to_fit, choose_defaults, settings_that_fit
+from cachepipe.training.distributed import DistContext, local_world_size
+from cachepipe.training.hardware import Hardware
+from cachepipe.training.job import TrainJob
+from cachepipe.training.memory import MemoryModel
+
+
+def dry_run(job: TrainJob, gpus: int | None) -> dict[str, Any]:
+    """Plan the job for the devices here, or for a number of `gpus` that need not be here."""
+    assert job.data
+    job.folder.finished_result()  # refuses a folder that holds another run
+    data, hardware, settings = job.data, _hardware(job, gpus), job.recipe.train
+    objective = job.build_objective(hardware.device, "none")
+    sizes, memory = objective.parameter_counts(), MemoryModel(objective, data, always_trace=True)
+    settings = settings.model_copy(update=choose_defaults(settings, data, sizes["parameters"], memory, hardware))
+    estimate, schedule = memory.estimate(settings, hardware), data.schedule(settings)
+    schedule.log(data.ledgers, settings)
+    change = None if estimate.fits else settings_that_fit(settings, memory, hardware)
+
+    passes = schedule.passes() * (len(data.ledgers) // len(schedule.sizes))  # a join's caches are read together
+    caches = [
+        {
+            "location": ledger.store.location,
+            "complete": bool(ledger.manifest),
+            "passes": times,
+            "bytes_to_read": round(times * sum(read)),
+        }
+        for ledger, times, read in zip(data.ledgers, passes, data.bytes_per_pass(objective.hidden_layers), strict=True)
+    ]
+    # A checkpoint holds what trains, in fp32, and AdamW's two moments. One more exists while it is written, and wsd
+    # keeps the one from before its decay. So too there are best/, final/, and an export that is being written.
+    checkpoint = 3 * sum(weight.nbytes for weight in objective.parameters() if weight.requires_grad)
+    checkpoints = settings.keep_checkpoints + 1 + (job.recipe.optimizer.schedule == "wsd")
+    model = 4 * sizes["parameters"]
+    micro_batch = settings.micro_batch_tokens or default_micro_batch_tokens(hardware.device)
+    existing = next(path for path in (job.folder.path, *job.folder.path.parents) if path.exists())
+    return {
+        "dry_run": True,
+        **sizes,
+        "device": hardware.device.type,
+        "world_size": hardware.world_size,
+        "parallel": settings.parallel if hardware.world_size > 1 else None,
+        "steps": schedule.steps,
+        "tokens": schedule.tokens,
+        "batch_tokens": settings.batch_tokens,
+        "micro_batch_tokens": micro_batch,
+        "micro_batches": math.ceil((settings.batch_tokens + 1) / hardware.world_size / micro_batch),
+        "gradient_checkpointing": settings.gradient_checkpointing,
+        "shuffle_units": settings.shuffle_units,
+        "caches": caches,
+        "bytes_to_read": sum(cache["bytes_to_read"] for cache in caches),
+        "checkpoint_bytes": checkpoint,
+        "disk_bytes": checkpoints * checkpoint + 2 * model,
+        "free_bytes": shutil.disk_usage(existing).free,
+        "peak_memory_bytes": estimate.total,
+        "memory_parts": {name: round(size) for name, size in estimate.parts.items()},
+        "memory_traced": estimate.traced,
+        "device_memory_bytes": hardware.memory,
+        "fits": estimate.fits,
+        "settings_to_fit": change and {f"train.{key}": value for key, value in change[0].items()},
+        "ranks_to_fit": change and change[1],
+        "advice": None if estimate.fits else advice_to_fit(change, hardware),
+    }
+
+
+def _hardware(job: TrainJob, gpus: int | None) -> Hardware:
+    settings = job.recipe.train
+    if gpus:
+        return Hardware(torch.device("cuda", 0), gpus, settings.device_memory or PLANNED_GPU_BYTES)
+    devices = available_devices(job.recipe.student.devices, role="student")
+    if (place := torchrun_launch()) and place.world_size > 1:
+        ranks, here = place.world_size, place.local_world_size
+    else:
+        ranks = here = local_world_size(devices, settings.workers)
+    return Hardware.of(DistContext(devices[0], world_size=ranks, local_world_size=here), settings.device_memory)

@@ -1,0 +1,66 @@
+"""The devices of a run: their memory and speed, and how much of them a step has used."""
+
+import os
+import re
+import sys
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
+
+import torch
+
+from cachepipe.training.distributed import DistContext
+
+# NVIDIA's figures for dense bf16, in TFLOP/s. The first name that is part of the device's own counts.
+_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The ranks that a run is planned for."""
+
+    device: torch.device
+    world_size: int
+    memory: int  # the bytes that one rank may use
+
+    @classmethod
+    def of(cls, dist: DistContext, memory: int | None) -> "Hardware":
+        """Describe the ranks of `dist`. Unless it is given, each has its GPU's memory, or a share of the machine's."""
+        if memory is None and dist.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(dist.device).total_memory
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return cls(dist.device, dist.world_size, memory or total // dist.local_world_size)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most memory that this process has had in use: for tensors on a GPU, and all that is resident on a CPU."""
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _resident("VmHWM")
+
+
+def resident_memory() -> int:
+    return _resident("VmRSS")
+
+
+def _resident(name: str) -> int:
+    if sys.platform != "linux":
+        return getrusage(RUSAGE_SELF).ru_maxrss
+    # Linux's getrusage would give the parent's peak, if that is higher.
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The rate that counts as an MFU of 1: the maker's for a known GPU, and else that of a large matrix product."""
+    on_gpu = device.type == "cuda"
+    for name, tflops in _BF16_TFLOPS.items() if on_gpu and dtype == torch.bfloat16 else ():
+        if name in torch.cuda.get_device_name(device):
+            return tflops * 1e12
+    size = 4096 if on_gpu else 768
+    matrix, seconds = torch.ones(size, size, dtype=dtype if on_gpu else torch.float32, device=device), []
+    for _ in range(5):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

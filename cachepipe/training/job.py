@@ -1,0 +1,38 @@
+"""What the training loop is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from cachepipe.config.recipe import Changes, Recipe
+from cachepipe.config.student import TrainSettings
+from cachepipe.models.lazy import Weights
+from cachepipe.training.collate import Collator
+from cachepipe.training.data import TrainingData
+from cachepipe.training.distributed import DistContext
+from cachepipe.training.folder import RunFolder
+from cachepipe.training.loader import DataLoader
+from cachepipe.training.objective import Objective
+
+BuildLoader = Callable[[Objective, Collator, DistContext, TrainSettings], DataLoader]
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    """All that a rank needs to run the loop. It has been checked, and no weights have loaded yet."""
+
+    name: str  # of the model, for messages
+    folder: RunFolder
+    build_objective: Callable[[torch.device, Weights], Objective]
+    build_loader: BuildLoader
+    write_provenance: Callable[[Path, torch.device], None]  # into the run's folder, at each start
+    data: TrainingData | None = None  # the caches that its defaults follow from; None if it makes its own data
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.folder.recipe
+
+    def updated(self, changes: Changes) -> "TrainJob":
+        return replace(self, folder=self.folder.updated(changes))
