@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from cachepipe.allocator import releasing_memory
+
 aten = torch.ops.aten
 ALL = slice(None)
 _CPU = torch.device("cpu")
@@ -113,6 +115,7 @@ def replace_weights(module: nn.Module, replacement: Callable[[Tensor], Tensor]) 
             setattr(owner, name, done[old])
 
 
+@releasing_memory()
 def materialize(module: nn.Module, device: torch.device) -> None:
     """Read a module's weights onto a device, one at a time."""
     replace_weights(module, lambda tensor: read(tensor).to(device))

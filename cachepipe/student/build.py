@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cachepipe.allocator import releasing_memory
 from cachepipe.config.recipe import required
 from cachepipe.config.storage import StorageSettings
 from cachepipe.config.student import LoraSettings, StudentSettings
@@ -58,6 +59,7 @@ def student_source(settings: StudentSettings, storage: StorageSettings) -> Model
     )
 
 
+@releasing_memory()
 def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "checked") -> Student:
     """Open the student and change it as the recipe says, in the same way on every rank.
 

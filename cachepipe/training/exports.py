@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cachepipe.allocator import releasing_memory
 from cachepipe.documents import Tokenized
 from cachepipe.durable import publish_folder, replace_text, sync, writing_folder
 from cachepipe.errors import InputError
@@ -100,6 +101,7 @@ class Exports:
         else:
             self._export(publish, step=step)
 
+    @releasing_memory()
     def _export(self, publish: Callable[[], None], *, step: int) -> None:
         """Write the model in the temporary folder, check it, and then call `publish`."""
         input_ids, outputs = self.outputs()

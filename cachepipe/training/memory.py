@@ -14,7 +14,7 @@ from cachepipe.training.hardware import Hardware, resident_memory
 from cachepipe.training.objective import Objective
 
 _GPU_RUNTIME_BYTES = 2 * 10**9  # the CUDA context, and the workspaces of cuBLAS and NCCL
-_CPU_RUNTIME_BYTES = 150 * 10**6  # what the libraries add to this process once they compute
+_CPU_RUNTIME_BYTES = 100 * 10**6  # what the libraries add to this process once they compute
 _USABLE = 0.9  # the rest is left for fragmentation, and for the error of the estimate
 
 

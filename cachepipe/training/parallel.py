@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from cachepipe.allocator import releasing_memory
 from cachepipe.config.student import TrainSettings
 from cachepipe.models.lazy import lazy_tensor, materialize, read, replace_weights
 from cachepipe.training.distributed import DistContext
@@ -44,6 +45,12 @@ def parallelize(objective: Objective, settings: TrainSettings, dist: DistContext
     return _Replicated(objective)
 
 
+def saves_memory(settings: TrainSettings, dist: DistContext) -> bool:
+    """Whether the run gives up speed for memory, by recomputing or by sharding."""
+    return settings.gradient_checkpointing or (dist.world_size > 1 and settings.parallel == "fsdp")
+
+
+@releasing_memory()
 def load_shard(objective: Objective, dist: DistContext) -> None:
     """Shard the objective on the meta device, and then read this rank's rows of each weight."""
     weights = dict(objective.named_parameters())

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import xxhash
 
+from cachepipe.allocator import releasing_memory
 from cachepipe.errors import CachepipeError, InputError, first_line
 from cachepipe.liveness import expecting_progress, note_progress
 from cachepipe.models.devices import explain_out_of_memory
@@ -47,7 +48,7 @@ from cachepipe.training.optimizer import (
     rewarmed,
     warmup_steps,
 )
-from cachepipe.training.parallel import full_tensor, parallelize, set_gradient_sync
+from cachepipe.training.parallel import full_tensor, parallelize, saves_memory, set_gradient_sync
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ def train(job: TrainJob, dist: DistContext) -> dict[str, Any]:
         if dist.is_main:
             stack.enter_context(logging_to_file(job.folder.path))
         trainer = Trainer(job, dist)
+        if dist.device.type == "cpu" and saves_memory(trainer.job.recipe.train, dist):
+            stack.enter_context(releasing_memory())  # or the heap would keep most of what those settings free
         trainer.resume()
         state, loader, folder, eval_every = trainer.state, trainer.loader, trainer.job.folder, job.recipe.eval.every
         logger = stack.enter_context(
