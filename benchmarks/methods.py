@@ -1,4 +1,4 @@
-"""Measure the methods with real weights: cache size, int8 exact targets, int4 distillation and on-policy rounds."""
+"""Measure the methods with real weights: cache size, exact targets, a MoE, int4 distillation and on-policy rounds."""
 
 import argparse
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks.harness import command, report
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FIELDS = ["--prompt-field", "question", "--reply-field", "answer"]
 
 
@@ -30,6 +31,16 @@ def exact(data, folder):
         itself = command("eval", "--manifest", folder / str(index), "--student", teacher, "--split", "all")
         note = f"{cache['bytes_per_token']:.0f} bytes a token, {itself['loss_tokens']} tokens"
         report(f"KL of an int8 exact cache, {teacher}", itself["forward_kl"], at_most=0.0005, note=note)
+
+
+def moe(data, folder):
+    """Measure a real mixture of experts' KL to its own default cache, in fp32 and in bf16."""
+    for dtype in ("fp32", "bf16"):
+        flags = ["--max-rows", 8, "--unit-rows", 4, "--max-length", 512, "--set", f"teacher.dtype={dtype}"]
+        cache = command("cache", "--teacher", MOE, "--data", data, "--out", folder / dtype, *flags)
+        itself = command("eval", "--manifest", folder / dtype, "--student", MOE, "--split", "all")
+        note = f"{cache['bytes_per_token']:.0f} bytes a token, {itself['loss_tokens']} tokens"
+        report(f"the fp32 teacher's KL to its {dtype} cache", itself["forward_kl"], note=note)
 
 
 def int4(data, folder):
@@ -59,7 +70,7 @@ def rounds_base(data, folder):
 
 
 def main():
-    methods = {method.__name__: method for method in (size, exact, int4, rounds, rounds_base)}
+    methods = {method.__name__: method for method in (size, exact, moe, int4, rounds, rounds_base)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("method", choices=methods)
     parser.add_argument("data", help="JSON Lines: `question` and `answer` for int4 and rounds, otherwise `text`")

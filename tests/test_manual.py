@@ -64,13 +64,13 @@ def test_the_readmes_commands_and_the_api_pages_code_run(saved, workplace):
 def test_each_recipe_runs(path, saved, workplace):
     recipe = load_recipe(path)
     model = saved(num_hidden_layers=36, initializer_range=0.05)
-    text = HUB_MODEL.sub(str(model), path.read_text()).replace("s3://", f"memory://{workplace.name}-")
+    text = path.read_text().replace("/tmp/", f"{workplace}/").replace("s3://", f"memory://{workplace.name}-")
+    text = HUB_MODEL.sub(str(model), text)
     text = re.sub(r'"(HuggingFace\w+/[\w-]+)", config = "[\w-]+"', '"chats.jsonl"', text)
     text = re.sub(
         r"/data/corpus/\*|corpus/\*\.parquet", lambda match: "chats" + ".jsonl" * ("parquet" in match[0]), text
     )
     text = re.sub(r"^(devices|devices_per_worker|device_memory) = .*$", "", text, flags=re.MULTILINE)  # they need GPUs
-    text = text.replace("/tmp/", f"{workplace}/")
     tiny.write_rows(workplace / "chats.jsonl", tiny.rows(8))
     (workplace / "pipelines").mkdir()
     (workplace / "pipelines" / path.name).write_text(text)

@@ -71,9 +71,8 @@ def model(kind="llama", seed=0, **changes):
         built = AutoModelForImageTextToText.from_config(config)
         torch.nn.init.normal_(built.lm_head.weight, std=0.3)
     else:
-        built = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(kind, **COMMON | ARCHITECTURES.get(kind, {}) | changes)
-        )
+        config = AutoConfig.for_model(kind, **COMMON | ARCHITECTURES.get(kind, {}) | changes)
+        built = AutoModelForCausalLM.from_config(config, **_attention(config.to_dict()))
     with torch.no_grad():  # norms and biases start as ones and zeros, which would hide their being left out
         for parameter in built.parameters():
             if parameter.ndim == 1:
@@ -82,8 +81,14 @@ def model(kind="llama", seed=0, **changes):
 
 
 def load(folder):
-    wrapper = json.loads((folder / "config.json").read_text())["model_type"] == "llava"
-    return (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM).from_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    loader = AutoModelForImageTextToText if config["model_type"] == "llava" else AutoModelForCausalLM
+    return loader.from_pretrained(folder, **_attention(config))
+
+
+def _attention(config):
+    """Older transformers choose sdpa for these models, and it leaves their soft cap out."""
+    return {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}
 
 
 def in_fp8(original, folder, tile):

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 import yaml
-from huggingface_hub import metadata_load
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from transformers.utils.hub import cached_file
 
 from cachepipe.config.recipe import Recipe
@@ -66,8 +66,9 @@ def _licence(model: ModelName) -> str:
             card = Path(str(cached_file(model.name, "README.md", revision=model.revision)))
         elif not (card := folder / "README.md").exists() and folder.exists():
             return "none stated"
-        metadata = metadata_load(card) or {}
-    except (OSError, ValueError, yaml.YAMLError):
+        block = REGEX_YAML_BLOCK.search(card.read_text("utf-8-sig"))
+        metadata = dict((block and yaml.safe_load(block[2])) or {})
+    except (OSError, TypeError, ValueError, yaml.YAMLError):
         return "unknown: its card could not be read"
     stated = metadata.get("license_name") or metadata.get("license") or "none stated"
     return ", ".join(map(str, stated)) if isinstance(stated, list) else str(stated)

@@ -12,6 +12,7 @@ from cachepipe.models.loading import Model
 from cachepipe.models.lora import base_weights, save_adapter
 from cachepipe.models.quantize import Codes
 from cachepipe.models.surgery import rebuild
+from cachepipe.models.weight_files import save_pretrained
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -21,7 +22,7 @@ def write_transformers(model: Model, dtype: str, folder: Path) -> None:
     weights = model.state_dict()
     if adapters := getattr(model, "peft_config", None):
         save_adapter(adapters["default"], weights, folder, None, None)
-    _converted(model, base_weights(weights), dtype).save_pretrained(folder)
+    save_pretrained(_converted(model, base_weights(weights), dtype), folder)
 
 
 def write_compressed(model: Model, settings: StudentSettings, dtype: str, folder: Path) -> None:
@@ -47,7 +48,7 @@ def write_compressed(model: Model, settings: StudentSettings, dtype: str, folder
         compressor.compress_model(layer)
         compressor.remove_decompression_hook(layer)
         layer.weight_scale.data = layer.weight_scale.data.to(DTYPES[dtype])
-    packed.save_pretrained(folder)
+    save_pretrained(packed, folder)
     compressor.update_config(str(folder))
 
 

@@ -215,7 +215,7 @@ class ModelSource:
                     config=copy.deepcopy(self.meta_model.config),
                     state_dict={name: weight for path in files for name, weight in open_weights(path).items()},
                     dtype=dtype,
-                    attn_implementation=self.settings.attention,
+                    attn_implementation=self._attention,
                     output_loading_info=True,
                 )
                 model.name_or_path = model.config.name_or_path = self._location
@@ -271,7 +271,13 @@ class ModelSource:
     def _options(self) -> dict[str, Any]:
         """Return the keyword arguments that `from_config` and `from_pretrained` share."""
         options: dict[str, Any] = {"trust_remote_code": self.settings.trust_remote_code}
-        return options | ({"attn_implementation": self.settings.attention} if self.settings.attention else {})
+        return options | ({"attn_implementation": self._attention} if self._attention else {})
+
+    @property
+    def _attention(self) -> str | None:
+        """The attention to ask for. sdpa leaves out a soft cap, and older transformers choose it all the same."""
+        is_capped = getattr(self.config.get_text_config(decoder=True), "attn_logit_softcapping", None)
+        return self.settings.attention or ("eager" if is_capped else None)
 
     def _auto_class(self) -> Any:
         """Choose the class that loads this model: a causal LM if there is one, or else an image-and-text model."""

@@ -13,7 +13,7 @@ from cachepipe.config.student import StudentSettings
 from cachepipe.errors import InputError, import_extra
 from cachepipe.models.introspection import blocks, linear_layers
 from cachepipe.models.loading import Model
-from cachepipe.models.weight_files import save_model
+from cachepipe.models.weight_files import save_model, save_pretrained
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def save_quantized(model: Model, settings: StudentSettings, folder: Path) -> Non
     with tempfile.TemporaryDirectory(dir=folder) as tmp:
         save_model(model, Path(tmp))
         quantized = type(model).from_pretrained(tmp, dtype=model.dtype, quantization_config=config)
-        quantized.save_pretrained(folder)
+        save_pretrained(quantized, folder)
 
 
 def unquantized_share(model: Model, settings: StudentSettings) -> float:

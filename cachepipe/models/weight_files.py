@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
@@ -44,9 +45,21 @@ def open_weights(path: Path) -> dict[str, Tensor]:
     return {name: lazily(info) for name, info in read_header(read_into, opened.st_size).items()}
 
 
+def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
+    """Call the model's own method, which in older transformers refuses many a published generation config."""
+    own = getattr(model, "generation_config", None)
+    model.generation_config = GenerationConfig()
+    try:
+        model.save_pretrained(folder, **options)
+    finally:
+        model.generation_config = own
+    if own is not None and model.can_generate():
+        own.to_json_file(folder / "generation_config.json")
+
+
 def save_model(model: Any, folder: Path) -> None:
     """Write what `save_pretrained` would. The weights may be lazy, and only one is in memory at a time."""
-    model.save_pretrained(folder, state_dict={})  # the configs, and any code of the model's own
+    save_pretrained(model, folder, state_dict={})  # the configs, and any code of the model's own
     (folder / _WEIGHTS).unlink(missing_ok=True)
     weights = model.state_dict(keep_vars=True)
     left_out = {name for name, source in model.all_tied_weights_keys.items() if weights[name] is weights[source]}

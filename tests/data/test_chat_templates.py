@@ -196,7 +196,9 @@ def test_the_exact_edges_of_turns(name, messages, expected, templated, render_ro
     (document,) = render_rows([{"messages": messages}], tokenizer).documents
     assert learned_runs(tokenizer, document) == expected
     if "strftime_now" not in tokenizer.chat_template:
-        assert document.input_ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+        names = ("reasoning_content", "thinking", "reasoning")  # older transformers pass on only the one that is given
+        spelt = [each | {other: each[name] for name in names if name in each for other in names} for each in messages]
+        assert document.input_ids.tolist() == tokenizer.apply_chat_template(spelt)["input_ids"]
 
 
 def test_what_a_template_leaves_out_is_counted(templated, render_rows):

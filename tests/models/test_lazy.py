@@ -192,3 +192,10 @@ def test_a_header_that_does_not_describe_its_file_is_refused(entry):
 
     with pytest.raises(ValueError, match="its "):
         read_header(read_into, len(data))
+
+
+@pytest.mark.parametrize("how", ["load", "load_lazily", "random"])
+def test_a_soft_cap_in_attention_is_never_left_to_sdpa(saved, monkeypatch, how):
+    monkeypatch.setattr(type(tiny.model("gemma2")), "_supports_sdpa", True)  # as in transformers 5.17
+    model = getattr(ModelSource(str(saved("gemma2")), "teacher", ModelSettings()), how)(torch.float32)
+    assert model.config._attn_implementation == "eager"
