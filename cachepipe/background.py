@@ -4,7 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar, TypeVarTuple
+from queue import SimpleQueue
+from typing import Any, TypeVar, TypeVarTuple
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,15 +19,42 @@ def in_background(function: Callable[[*Arguments], Result], *arguments: *Argumen
     needs.
     """
     future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="cachepipe-ahead", daemon=True).start()
+    work = (future, lambda: function(*arguments))
+    threading.Thread(target=_run, args=work, name="cachepipe-ahead", daemon=True).start()
     return future
+
+
+def _run(future: Future[Result], function: Callable[[], Result]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+class DaemonPool:
+    """Runs functions in the order given, on daemon threads, up to `threads` at once."""
+
+    def __init__(self, threads: int) -> None:
+        self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._most, self._started = threads, 0
+
+    def submit(self, function: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._queue.put((future, function))
+        if self._started < self._most:
+            self._started += 1
+            in_background(self._work)
+        return future
+
+    def close(self) -> None:
+        """Let the threads end once the queue is empty."""
+        for _ in range(self._started):
+            self._queue.put(None)
+
+    def _work(self) -> None:
+        while work := self._queue.get():
+            _run(*work)
+            del work  # or an idle thread would hold on to its last result
 
 
 def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:

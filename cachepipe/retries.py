@@ -6,9 +6,12 @@ An error is transient if trying again may succeed, as with a timeout or HTTP 503
 import errno
 import logging
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, Generic, TypeVar
 
 from cachepipe.errors import CachepipeError, first_line
 from cachepipe.liveness import note_progress
@@ -25,11 +28,15 @@ _TRANSIENT_TYPES = {
     "ClientConnectionError",
     "ClientPayloadError",
     "HTTPClientError",
+    "IncompleteRead",
     "IncompleteReadError",
+    "BadStatusLine",
     "TransportError",
 }
 _PERMANENT_TYPES = {"ClientSSLError", "SSLError", "ServerFingerprintMismatch"}
 _TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ESTALE}
+_QUIET_SECONDS = 15
+_last_warning: list[Any] = ["", None, 0.0]  # its text, thread and time
 
 
 class StoreError(CachepipeError):
@@ -43,6 +50,7 @@ class StoreError(CachepipeError):
 def with_retries(operation: Callable[[], Result], *, what: str, seconds: float) -> Result:
     """Call `operation`, and retry transient errors with exponential backoff for up to `seconds`.
 
+    A server's `Retry-After` is honoured.
     `what` completes the message "Cannot ...". Raises FileNotFoundError only if the store really reports a missing
     file, and StoreError for any other failure. A CachepipeError from the operation passes through unchanged.
     """
@@ -55,18 +63,37 @@ def with_retries(operation: Callable[[], Result], *, what: str, seconds: float) 
             raise
         except Exception as error:
             # fsspec's HTTP back end reports any failure as a missing file, with the real error as its cause.
-            status, transient = _http_status(error), _is_transient(error)
+            status, transient = _http_status(error), is_transient(error)
             if isinstance(error, FileNotFoundError) and status in (None, 404) and not transient:
                 raise
             cause = f"HTTP status {status}" if status else first_line(error.__cause__ or error)
             if status in (401, 403):
                 advice = "Check your credentials; for `cachepipe serve`, set CACHEPIPE_TOKEN and give its URL yourself."
                 raise StoreError(f"Cannot {what}: {cause}. {advice}") from error
-            if not transient or time.monotonic() + delay > deadline or stop_requested():
+            pause = max(delay * random.uniform(0.5, 1), _retry_after(error))
+            if not transient or time.monotonic() + max(delay, pause) > deadline or stop_requested():
                 raise StoreError(f"Cannot {what}: {cause}. Fix that, then run again.", transient) from error
-            log.warning("Cannot %s: %s. Trying again.", what, cause)
-            time.sleep(delay * random.uniform(0.5, 1))
+            _warn(f"Cannot {what}: {cause}. Trying again.")
+            time.sleep(pause)
             delay = min(2 * delay, 15)
+
+
+def _warn(message: str) -> None:
+    """Warn, unless another thread has just said the same, as all do that talk to one server."""
+    said, thread, when = _last_warning
+    if (message != said or thread == threading.get_ident()) or time.monotonic() - when > _QUIET_SECONDS:
+        _last_warning[:] = message, threading.get_ident(), time.monotonic()
+        log.warning("%s", message)
+
+
+def _retry_after(error: BaseException) -> float:
+    """The seconds for which a server asks to be left alone. It may give a number or a date."""
+    for cause in _causes(error):
+        headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
+        if value := str(headers.get("Retry-After") or "").strip() if headers else "":
+            with suppress(ValueError):
+                return float(value) if value[0].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
+    return 0
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -90,7 +117,7 @@ def _http_status(error: BaseException) -> int | None:
     return None
 
 
-def _is_transient(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether trying again may succeed, judged by the HTTP status, else by the error's type or errno."""
     if status := _http_status(error):
         return status in (408, 409, 429) or (status >= 500 and status not in (501, 507))

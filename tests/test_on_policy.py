@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import cachepipe
+from cachepipe.config.data import FieldNames
 from cachepipe.config.student import SampleSettings
+from cachepipe.data import chat_fields
+from cachepipe.data.reading.parser import read_content
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.generation import generate
 from cachepipe.on_policy import sampling
@@ -202,3 +205,46 @@ def test_a_held_out_prompt_is_never_trained_on(job, saved, tmp_path, monkeypatch
     monkeypatch.setattr(OnPolicyLoader, "_produce", noting)
     run("rounds", **job | {"data": data, "eval_fraction": 0.5, "rounds": 1, "prompts": 40})
     assert len(placed) == 8 and len({split for _, split in placed}) == 2
+
+
+def test_top_p_draws_from_the_fewest_tokens_that_reach_it():
+    model, prompt = tiny.model(), [5, 6, 7]
+    probs, ids = model(torch.tensor([prompt])).logits[0, -1].detach().softmax(0).sort(descending=True)
+    top_p = float(probs[:2].sum() + probs[2] / 2)
+    drawn = [reply[0] for reply in replies(model, [prompt] * 2000, max_new_tokens=1, top_p=top_p, batch_size=2000)]
+    shares = [drawn.count(id_) / 2000 for id_ in ids[:3].tolist()]
+    assert set(drawn) == set(ids[:3].tolist()) and shares == pytest.approx(
+        (probs[:3] / probs[:3].sum()).tolist(), abs=0.04
+    )
+
+
+def test_a_teacher_writes_several_replies_that_keep_their_messages(saved, tmp_path):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"at": 1}}, "id": "call00001"}
+    asked = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Why?"},
+        {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "weight": 0},
+        {"role": "user", "content": "Sure?", "name": "Ann"},
+    ]
+    data = tiny.write_rows(
+        tmp_path / "rows.jsonl", [{"messages": [*asked, {"role": "assistant", "content": "Old."}]}] * 2
+    )
+    job = {"data": data, "max_new_tokens": 60}
+    ran = run("sample", teacher=saved(initializer_range=0.02), out=tmp_path / "many", samples=20, **job)
+    run("sample", student=saved(initializer_range=0.02), out=tmp_path / "one", **job)
+    many, one = ([json.loads(line) for line in (tmp_path / name).read_text().splitlines()] for name in ("many", "one"))
+    assert many[::20] == one and len({str(row["input_ids"]) for row in many}) == 40
+    assert 0 < ran["unfinished"] == sum(row["finish_reason"] == "length" for row in many) < 40
+    for row in many:
+        is_cut = row["input_ids"][-1] != 2
+        assert row["finish_reason"] == ("length" if is_cut else "stop")
+        said = row["decoded"] if is_cut else row["decoded"].removesuffix("<|im_end|>")
+        assert row["messages"] == [*asked, {"role": "assistant", "content": said}]
+    cache = run("cache", teacher=saved(), data=tmp_path / "many", out=tmp_path / "cache", tokens_only=True)
+    assert cache["altered"] == {"unfinished_reply": ran["unfinished"]}
+    assert "not both" in run("sample", teacher=saved(), student=saved(), out=tmp_path / "x", code=2, **job).err
+    row = {
+        "messages": [asked[1], {"role": "assistant", "content": None, "tool_calls": [call]}],
+        "tools": [{"type": "a"}],
+    }
+    assert chat_fields(read_content(row, FieldNames())) == row

@@ -22,12 +22,15 @@ import zstandard
 from numpy.typing import NDArray
 
 from cachepipe.cache.records import TargetsRecord
+from cachepipe.documents import Tokenized
 from cachepipe.targets import SparseTargets
 
 GAP_STEPS = 32  # steps per nat; rounding adds about 4e-5 to a KL
 ENTROPY_STEPS = 512  # steps per nat; the entropy enters the KL directly, so it is finer
 MAX_GAP = 1000  # nats below the best token
 MAX_ENTRIES = 2**27  # in one document, with its padding; this bounds what an untrusted shard can make us allocate
+MAX_DOCUMENT_TOKENS = 2**20
+_CONTEXT_SIZES = struct.Struct("<II")
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,21 @@ def decode_tokens(frames: Sequence[bytes], lengths: Sequence[int]) -> tuple[NDAr
     switched = np.logical_xor.accumulate(flips)
     # One running XOR serves all documents. XOR with its value at a document's start makes each mask begin false.
     return input_ids.astype(np.int64), switched ^ switched[starts].repeat(tokens)
+
+
+def join_context(tokens: bytes, view: Tokenized | None) -> bytes:
+    """The codec "planes+context/1": two sizes, the document's encoded `tokens`, and those of any teacher's view."""
+    sizes = _CONTEXT_SIZES.pack(len(tokens), len(view.input_ids) if view else 0)
+    return sizes + tokens + (encode_tokens(view.input_ids, view.loss_mask) if view else b"")
+
+
+def split_context(data: bytes) -> tuple[bytes, bytes, int]:
+    """Undo `join_context`. Returns the document's frame, the view's frame, and the view's length or 0."""
+    size, length = _CONTEXT_SIZES.unpack(data[: _CONTEXT_SIZES.size].ljust(_CONTEXT_SIZES.size))
+    end = _CONTEXT_SIZES.size + size
+    if end > len(data) or length > MAX_DOCUMENT_TOKENS or bool(length) != (end < len(data)):
+        raise ValueError("its teacher's context has an impossible size")
+    return data[_CONTEXT_SIZES.size : end], data[end:], length
 
 
 def encode_sparse_1(targets: SparseTargets) -> bytes:

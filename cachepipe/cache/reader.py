@@ -13,6 +13,7 @@ from functools import lru_cache
 from itertools import accumulate, count, repeat
 from typing import Any, NamedTuple, SupportsIndex, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,12 +69,35 @@ class Entry(NamedTuple):
         if isinstance(targets, ExactTargets):
             targets = replace(targets, states=targets.states.float())
         hidden = {layer: stored.decode(_CPU).float() for layer, stored in packed.hidden.items()}
-        return Document(packed.input_ids, packed.loss_mask, self.split, packed.sources[0], targets, hidden)
+        return Document(
+            packed.input_ids, packed.loss_mask, self.split, packed.sources[0], targets, hidden, self.teacher_view()
+        )
 
     def tokenized(self) -> Tokenized:
         """Decode only the document's tokens and loss mask."""
         packed = load_packed([self], (), with_targets=False)
-        return Tokenized(packed.input_ids.numpy(), packed.loss_mask.numpy(), self.split, packed.sources[0])
+        return Tokenized(
+            packed.input_ids.numpy(), packed.loss_mask.numpy(), self.split, packed.sources[0], self.teacher_view()
+        )
+
+    def teacher_view(self) -> Tokenized | None:
+        """Decode what the teacher read, if that was more than the document. Training never needs it."""
+        if not self.shard.identity.has_context:
+            return None
+        encoded = self.shard.table.document(self.number)
+        try:
+            own, frame, length = codec.split_context(encoded["tokens"])
+            if not length:
+                return None
+            input_ids, loss_mask = codec.decode_tokens([own, frame], [self.tokens, length])
+            learned, view = input_ids[loss_mask], slice(self.tokens, None)
+            if not np.array_equal(learned[: self.loss_tokens], learned[self.loss_tokens :]):
+                raise ValueError("the teacher's view learns other tokens")
+            if input_ids.max() >= self.shard.identity.targets.vocab_size:
+                raise ValueError("the teacher's view does not match the vocabulary")
+        except ValueError as error:
+            raise damaged(self.shard.url, f"has a bad document {self.number}: {error}") from None
+        return Tokenized(input_ids[view], loss_mask[view], self.split, encoded["source"])
 
 
 def entries_of(shards: Iterable[Shard]) -> list[Entry]:
@@ -129,7 +153,10 @@ def load_packed(
 def _decode_tokens(entries: Sequence[Entry], encoded: Sequence[EncodedDocument]) -> tuple[Tensor, Tensor]:
     """Decode the documents' ids [T] and loss masks [T], and check them against the index and the vocabulary."""
     lengths = [entry.tokens for entry in entries]
-    input_ids, loss_mask = codec.decode_tokens([each["tokens"] for each in encoded], lengths)
+    frames = [each["tokens"] for each in encoded]
+    if entries[0].shard.identity.has_context:
+        frames = [codec.split_context(frame)[0] for frame in frames]
+    input_ids, loss_mask = codec.decode_tokens(frames, lengths)
     counts_match = codec.sums_of_runs(loss_mask, lengths).tolist() == [entry.loss_tokens for entry in entries]
     if not counts_match or input_ids.max() >= entries[0].shard.identity.targets.vocab_size:
         raise ValueError("its tokens do not match its index or the vocabulary")

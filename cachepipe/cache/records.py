@@ -28,6 +28,8 @@ MAX_UNITS = 2**22
 SPARSE_CODEC = "sparse/1"  # the default, which a new cache gets
 # The keys of `codec.SPARSE_CODECS`. They are repeated here because that module imports torch and this one must not.
 SPARSE_CODEC_NAMES = ["sparse/1"]
+CONTEXT_CODEC = "planes+context/1"
+SYSTEM_PROMPT_KEY = "teacher_system_prompt"  # in an identity's `data`
 StateCodec = Literal["bf16/1", "fp32/1", "int8/1"]
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 Width = Annotated[int, Field(ge=1, le=2**20)]
@@ -61,10 +63,12 @@ class Origin(Record):
 
 
 class TeacherRecord(Origin):
-    """The teacher model, with the dtype in which it ran and its revision on the Hub."""
+    """The teacher model, with its revision on the Hub, and the dtype and the engine in which it ran."""
 
     dtype: str | None = None
     revision: str | None = None
+    engine: str | None = None
+    engine_version: str | None = None  # when the cache was begun
 
 
 class TargetsRecord(Record):
@@ -115,7 +119,7 @@ class Identity(Record):
     sources: list[Origin]
     data: dict[str, JsonValue]  # the settings that differ from their defaults
     seed: Count
-    tokens_codec: Literal["planes/1"] = "planes/1"
+    tokens_codec: Literal["planes/1", "planes+context/1"] = "planes/1"
     targets: TargetsRecord
     hidden: dict[str, StatesRecord] = {}
 
@@ -123,10 +127,17 @@ class Identity(Record):
         """Return the fields by which two identities are compared. Names are left out, since they may change."""
         fields = self.model_dump()
         fields["teacher"] = self.teacher and {"weights": self.teacher.fingerprint, "dtype": self.teacher.dtype}
+        if self.teacher and self.teacher.engine not in (None, "transformers"):  # older plans name no engine
+            fields["teacher"]["engine"] = self.teacher.engine
         fields["tokenizer"] = self.tokenizer.fingerprint
         fields["sources"] = {f"{index}.content": source.fingerprint for index, source in enumerate(self.sources)}
         fields["hidden"] = {layer: states.codec for layer, states in self.hidden.items()}
         return fields
+
+    @property
+    def has_context(self) -> bool:
+        """Whether documents may have a `teacher_view`."""
+        return self.tokens_codec == CONTEXT_CODEC
 
     def states(self) -> dict[str, StatesRecord]:
         """Return the states in a shard's safetensors file, by name: "hidden.<layer>", and "targets" if exact."""

@@ -30,7 +30,6 @@ from cachepipe.errors import CachepipeError, first_line
 from cachepipe.targets import ExactTargets, SparseTargets
 from cachepipe.tensor_files import ReadInto, TensorInfo, bytes_of, read_header, write_tensors
 
-MAX_DOCUMENT_TOKENS = 2**20
 ROW_OVERHEAD = 57  # bytes of the fixed columns and offsets that each document adds to the table
 
 
@@ -76,6 +75,8 @@ class ShardBuilder:
             "tokens": codec.encode_tokens(input_ids, loss_mask),
             "targets": b"",
         }
+        if self.identity.has_context:
+            encoded["tokens"] = codec.join_context(encoded["tokens"], document.teacher_view)
         if isinstance(document.targets, SparseTargets):
             encoded["targets"] = codec.sparse_codec(self.identity.targets).encode(document.targets)
         encoded["checksum"] = document_checksum(encoded)
@@ -167,7 +168,7 @@ class Shard:
         self.held_out = self.table.column("held_out")
         self.lengths = self.table.column("length").astype(np.int64)
         self.loss_tokens = self.table.column("loss_tokens").astype(np.int64)
-        if not ((self.loss_tokens < self.lengths) & (self.lengths <= MAX_DOCUMENT_TOKENS)).all():
+        if not ((self.loss_tokens < self.lengths) & (self.lengths <= codec.MAX_DOCUMENT_TOKENS)).all():
             raise damaged(self.url, "has an impossible index")
         # For each stored state, the row at which each document starts, and then the number of rows.
         rows = {name: self.loss_tokens if name == "targets" else self.lengths for name in self._state_records}

@@ -50,13 +50,17 @@ class Findings:
     def summary(self) -> dict[str, Any]:
         """Return the findings as `cachepipe inspect --json` prints them."""
         identity = self.ledger.plan.identity if self.ledger else None
+        teacher = identity.teacher if identity else None
         return {
             "ok": not self.problems,
             "problems": self.problems,
             "quick": self.quick,
             "complete": bool(self.ledger and self.ledger.manifest),
             "location": self.location,
-            "teacher": identity.teacher.name if identity and identity.teacher else None,
+            "teacher": teacher and teacher.name,
+            "engine": teacher and teacher.engine,
+            "engine_version": teacher and teacher.engine_version,
+            "teacher_context": bool(identity and identity.has_context),
             "tokenizer": identity.tokenizer.name if identity else None,
             "targets": identity.targets.model_dump(exclude_none=True) if identity else None,
             "hidden": list(identity.hidden) if identity else [],
@@ -181,6 +185,7 @@ def _decode(shard: "Shard", audit: "AlignmentAudit") -> None:
         if audit.wants_more:
             audit.add(entry.load())
             continue
+        entry.teacher_view()
         pending.append(entry)
         tokens += entry.tokens
         if tokens >= _TOKENS_AT_ONCE or entry.number == len(shard) - 1:

@@ -11,6 +11,7 @@ from cachepipe.cli.options import (
     Outcome,
     data_flags,
     dry_run_flags,
+    engine_flags,
     manifest_argument,
     require_dry_run,
     setting,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @teacher_flag
+@engine_flags
 @data_flags
 @setting("--out", "cache.out", "The cache's folder or URL.", metavar="URL")
 @setting("--max-tokens", "cache.max_tokens", "Cache about this many tokens, such as 10B.", metavar="N")
@@ -55,6 +57,7 @@ def cache(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome:
     \b
     Examples:
       cachepipe cache --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data chats.jsonl --out caches/chats
+      cachepipe cache --teacher Qwen/Qwen3-32B --engine vllm --data chats.jsonl --out caches/chats
       cachepipe cache --recipe pipelines/quickstart.toml --data chats.jsonl --dry-run
     """
     from cachepipe.teacher.estimate import estimate
@@ -228,7 +231,8 @@ def _describe_document(number: int, preview: "Preview") -> str:
     coloured = "".join(
         click.style(printable(text), fg="green" if learned else None, dim=not learned) for text, learned in preview.runs
     )
-    lines = [heading, "", coloured, "", "position  token                 the teacher's best guesses"]
+    read = ["The teacher read:", "", printable(preview.teacher_text), ""] if preview.teacher_text else []
+    lines = [heading, "", coloured, "", *read, "position  token                 the teacher's best guesses"]
     for position, token in enumerate(preview.tokens):
         if token.learned:
             guesses = "  ".join(f"{text!r} {probability:.2f}" for text, probability in token.guesses)

@@ -101,7 +101,9 @@ def with_recipe(command: Callable[..., Outcome | None]) -> Callable[..., None]:
         recipe = load_recipe(recipe_file, flags, assignments, fallbacks)
         context = click.get_current_context()
         typed = context.meta[_TYPED] = [*flags, *(parse_assignment(text)[0] for text in assignments)]
-        for warning in unused_settings(str(context.command.name), recipe, typed):
+        name = str(context.command.name)
+        name += " --teacher" if name == "sample" and "teacher.model" in flags else ""
+        for warning in unused_settings(name, recipe, typed):
             log.warning("%s", warning)
         with redirect_stdout(sys.stderr):  # keep what libraries print out of the result
             outcome = command(recipe, **{name: value for name, value in arguments.items() if "__" not in name})
@@ -141,6 +143,12 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON
 manifest_argument = click.argument("manifest")
 student_flag = setting("--student", "student.model", "A Hub id or a folder.", metavar="MODEL")
 teacher_flag = setting("--teacher", "teacher.model", "A Hub id or a folder.", metavar="MODEL")
+engine_flags = stacked(
+    setting(
+        "--engine", "teacher.engine", "What runs the model. [transformers]", type=click.Choice(["transformers", "vllm"])
+    ),
+    setting("--server", "teacher.server", "A vLLM or SGLang server that runs it instead.", metavar="URL"),
+)
 data_flags = stacked(
     setting(
         "--data",

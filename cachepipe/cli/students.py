@@ -10,6 +10,7 @@ from cachepipe.cli.options import (
     Outcome,
     data_flags,
     dry_run_flags,
+    engine_flags,
     require_dry_run,
     setting,
     stacked,
@@ -20,6 +21,7 @@ from cachepipe.cli.options import (
     with_recipe,
 )
 from cachepipe.divergences import DIVERGENCES
+from cachepipe.errors import InputError
 from cachepipe.logs import size_text
 from cachepipe.report.wording import METRIC_LABELS, metric_text
 
@@ -180,11 +182,15 @@ _new_tokens_flag = setting("--max-new-tokens", "sample.max_new_tokens", "The lon
 
 
 @click.command()
+@teacher_flag
 @student_flag
+@engine_flags
 @data_flags
 @setting("--out", "sample.out", "The JSON Lines file to write.", metavar="FILE")
 @_new_tokens_flag
 @setting("--temperature", "sample.temperature", "0 is greedy. [1]", type=float)
+@setting("--top-p", "sample.top_p", "Draw from the likeliest tokens with this much probability. [1]", type=float)
+@setting("--samples", "sample.samples", "Replies to each prompt. [1]", type=int)
 @setting("--batch-size", "sample.batch_size", "Prompts that are answered together. [16]", type=int)
 @setting("--seed", "sample.seed", "Seeds the replies. [0]", type=int)
 @with_recipe
@@ -193,12 +199,19 @@ def sample(recipe: "Recipe") -> Outcome:
 
     \b
     Examples:
+      cachepipe sample --teacher Qwen/Qwen3-32B --engine vllm --data prompts.jsonl --samples 4 --out answers.jsonl
       cachepipe sample --student runs/chats/final --data prompts.jsonl --out answers.jsonl
       cachepipe cache --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data answers.jsonl --exact --out caches/answers
     """
     from cachepipe.on_policy import sampling
 
-    result = sampling.sample(_as_typed(recipe))
+    flags = click.get_current_context().params
+    if flags["teacher__model"] and flags["student__model"]:
+        raise InputError("One model answers. Give --teacher or --student, and not both.")
+    if flags["teacher__model"]:
+        result = sampling.sample(recipe, "teacher")
+    else:
+        result = sampling.sample(_as_typed(_with_typed_engine(recipe)), "student")
     rows = {
         "file": result["out"],
         "replies": f"{result['documents']:,}, of which {result['unfinished']:,} ran into the length limit",
@@ -210,6 +223,7 @@ def sample(recipe: "Recipe") -> Outcome:
 
 @click.command()
 @teacher_flag
+@engine_flags
 @student_flag
 @data_flags
 @setting("--rounds", "rounds.rounds", "How many rounds to run. [100]", type=int)
@@ -232,6 +246,20 @@ def rounds(recipe: "Recipe") -> Outcome | None:
 
     require_exportable(recipe)
     return _trained(run_rounds(recipe))
+
+
+def _with_typed_engine(recipe: "Recipe") -> "Recipe":
+    """Keep only the engine's settings that were typed. Those in a file are the teacher's, and not the student's."""
+    from cachepipe.config.teacher import ENGINE_KEYS, TeacherSettings
+
+    keys, teacher = typed_keys("teacher"), recipe.teacher
+    vllm = {
+        key: value
+        for key, value in teacher.vllm.items()
+        if any(f"vllm.{key}.".startswith(f"{typed}.") or typed.startswith(f"vllm.{key}.") for typed in keys)
+    }
+    typed = {key: getattr(teacher, key) for key in ENGINE_KEYS if key in keys} | {"vllm": vllm}
+    return recipe.model_copy(update={"teacher": TeacherSettings.model_validate(typed)})
 
 
 def _as_typed(recipe: "Recipe") -> "Recipe":

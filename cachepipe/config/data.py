@@ -70,6 +70,9 @@ class RenderSettings(FieldNames):
     learn: Literal["assistant", "last", "each", "everything"] = "assistant"
     """What is learned in a chat: all `assistant` turns, the `last`, `each` in its own document, or `everything`."""
 
+    teacher_context_field: str | None = Field(default=None, min_length=1)
+    """A field of each row, such as a worked solution, that the teacher sees and the student does not."""
+
     max_length: int = Field(default=2048, ge=2, le=2**20)
     """The most tokens in a document: longer text is split into windows, and a longer chat is cut."""
 

@@ -274,12 +274,20 @@ class SampleSettings(Section):
     """The JSON Lines file that `sample` writes."""
     temperature: float = Field(default=1.0, ge=0)
     """0 is greedy."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draw only from the likeliest tokens that have this much probability together."""
+    samples: int = Field(default=1, ge=1, le=1024)
+    """Replies to each prompt, in `sample`."""
     max_new_tokens: int = Field(default=256, ge=1)
     """The longest reply. `data.max_length` limits the prompt and the reply together."""
     batch_size: int = Field(default=16, ge=1)
     """Prompts that are answered together."""
     seed: Seed = 0
     """Seeds the replies."""
+
+    def identity(self) -> dict[str, Any]:
+        """Return the settings that decide the replies. The newer ones count only if set, so that older work resumes."""
+        return self.model_dump(exclude={"out", "batch_size", *({"top_p", "samples"} - set(self.changed()))})
 
 
 class RoundsSettings(Section):

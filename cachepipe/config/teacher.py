@@ -1,8 +1,10 @@
 """The tables that stage one reads to make a cache: `[teacher]`, `[cache]` and `[imports]`."""
 
+import math
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, JsonValue, field_validator, model_validator
 
 from cachepipe.config.base import Names, Section, TokenCount
 
@@ -10,6 +12,14 @@ Dtype = Literal["auto", "fp32", "bf16"]
 StateDtype = Literal["bf16", "int8", "fp32"]
 Seed = Annotated[int, Field(ge=0, lt=2**62)]
 MAX_TOP_K = 4096
+ENGINE_KEYS = ("engine", "vllm", "server", "served_name", "server_timeout", "requests")
+_VLLM_SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
+_OURS_IN_VLLM = {
+    **{key: f"set teacher.{key}" for key in ("model", "revision", "tokenizer")},
+    **dict.fromkeys(("runner", "convert", "pooler_config"), "the command chooses it"),
+    "hf_token": "put it in HF_TOKEN, so that no file records it",
+    "device_ids": "set teacher.devices",
+}
 
 
 class ModelSettings(Section):
@@ -43,7 +53,57 @@ class TeacherSettings(ModelSettings):
     cpu_memory: ByteSize | None = Field(default=None, gt=0)
     """The most CPU memory for weights that do not fit on the GPUs. The rest are read from the disk."""
     batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass: by default 2,048 on a CPU and 16,384 on a GPU."""
+    """Tokens in one forward pass: by default 2,048 on a CPU and 16,384 on a GPU. In one request to an engine: 2,048."""
+    engine: Literal["transformers", "vllm"] = "transformers"
+    """What runs the teacher on this machine."""
+    vllm: dict[str, JsonValue] = Field(default={})
+    """Arguments for vLLM's engine, such as `{ tensor_parallel_size = 4, quantization = "fp8" }`."""
+    server: str | None = None
+    """The URL of a vLLM or SGLang server that runs the teacher. Its key goes in `CACHEPIPE_API_KEY`."""
+    served_name: str | None = Field(default=None, min_length=1)
+    """The teacher's name on the server, if that loaded it from a path that does not show which model it is."""
+    server_timeout: float = Field(default=900, gt=0, le=10**6)
+    """For how many seconds a server may be down, busy or silent before the run stops."""
+    requests: int | None = Field(default=None, ge=1, le=4096)
+    """Requests in flight to an engine or a server, for each worker: by default 32, or 256 in `sample`."""
+    system_prompt: str | None = Field(default=None, pattern=r"\S")
+    """Text that the teacher sees before every row, and the student does not."""
+
+    @property
+    def span(self) -> int:
+        """How many devices one copy of the teacher takes. vLLM's own arguments may say it."""
+        sizes = [self.vllm.get(key, 1) for key in _VLLM_SIZES] if self.runs_in == "vllm" else []
+        return max(self.devices_per_worker, math.prod(map(int, map(str, sizes))))
+
+    @property
+    def runs_in(self) -> Literal["transformers", "vllm", "server"]:
+        return "server" if self.server else self.engine
+
+    @field_validator("server")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        """Refuse a URL that could hold a secret, without repeating it."""
+        if url is not None and not re.fullmatch(
+            r"https?://(\[[\da-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~%-]*)?", url, re.ASCII
+        ):
+            raise ValueError("give a URL such as http://localhost:8000, and put any key in CACHEPIPE_API_KEY")
+        return url
+
+    @model_validator(mode="after")
+    def _check_vllm(self) -> Self:
+        for key in self.vllm.keys() & _OURS_IN_VLLM.keys():
+            raise ValueError(f"vllm.{key} cannot be set; {_OURS_IN_VLLM[key]}")
+        sizes = [self.vllm.get(key, 1) for key in _VLLM_SIZES]
+        if not all(type(size) is int and size >= 1 for size in sizes):
+            raise ValueError(f"vllm.{' and vllm.'.join(_VLLM_SIZES)} must be whole numbers from 1")
+        if not all(isinstance(self.vllm.get(key, {}), dict) for key in ("hf_overrides", "additional_config")):
+            raise ValueError("vllm.hf_overrides and vllm.additional_config must be tables, as in { key = 1 }")
+        stated = math.prod(map(int, map(str, sizes))) if _VLLM_SIZES[0] in self.vllm else None
+        if stated and self.devices_per_worker not in (1, stated):
+            raise ValueError(
+                f"devices_per_worker is {self.devices_per_worker}, and vLLM's sizes make {stated}; set one"
+            )
+        return self
 
 
 def _layer_names(value: object) -> object:

@@ -3,11 +3,11 @@
 They are warned about and not refused, so that a command that runs in one release runs in the next.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import MODEL_CHANGES
-from cachepipe.config.teacher import ModelSettings
+from cachepipe.config.teacher import ENGINE_KEYS, ModelSettings
 
 _STUDENT = [f"student.{key}" for key in (*ModelSettings.model_fields, *MODEL_CHANGES)]
 _TRAINING = ["student", "lora", "loss", "optimizer", "train", "eval", "log", "export.format", "export.dtype"]
@@ -22,12 +22,13 @@ READS = {
         *("train.manifests", "train.micro_batch_tokens", "train.seed"),
     ],
     "export": ["export", "student.model", "student.trust_remote_code"],
-    "sample": [*_STUDENT, "data", "sample", "train.seed"],
+    "sample": [*_STUDENT, *(f"teacher.{key}" for key in ENGINE_KEYS), "data", "sample", "train.seed"],
+    "sample --teacher": ["teacher", "data", "sample"],
     "rounds": [*_TRAINING, "teacher", "data", "cache", "sample", "rounds"],
 }
 
 
-def unused_settings(command: str, recipe: Recipe, typed: Iterable[str]) -> Iterator[str]:
+def unused_settings(command: str, recipe: Recipe, typed: Collection[str]) -> Iterator[str]:
     """Yield a sentence for each setting without effect.
 
     `typed` has the keys that were given on the command line. A recipe's file may serve several commands, so only those
@@ -40,6 +41,8 @@ def unused_settings(command: str, recipe: Recipe, typed: Iterable[str]) -> Itera
     for key in typed:
         if not is_read(key) and not any(name.startswith(f"{key}.") for name in READS.get(command, ())):
             yield f"{key} has no effect on `cachepipe {command}`."
+    if "teacher.engine" in typed and recipe.teacher.server and recipe.teacher.engine == "transformers":
+        yield "teacher.engine has no effect while teacher.server is set."
     for key, is_idle, because in _conditions(command, recipe):
         table, _, name = key.partition(".")
         if is_idle and is_read(key) and name in getattr(recipe, table).changed():
@@ -70,4 +73,23 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
         ("cache.exact_dtype", command != "rounds" and not recipe.cache.exact, "without --exact"),
         ("student.layout", command == "sample", "on `cachepipe sample`"),
         ("sample.seed", not recipe.sample.temperature, "at temperature 0"),
+        ("sample.top_p", not recipe.sample.temperature, "at temperature 0"),
+        *_engine_conditions(command, recipe),
     ]
+
+
+def _engine_conditions(command: str, recipe: Recipe) -> Iterator[tuple[str, bool, str]]:
+    runs_in = recipe.teacher.runs_in
+    if command == "eval" or (command == "cache" and recipe.cache.tokens_only):
+        because = "on `cachepipe eval`, which runs transformers" if command == "eval" else "with --tokens-only"
+        yield from ((f"teacher.{key}", True, because) for key in ENGINE_KEYS)
+        return
+    for key in ("attention", "layout", "device_memory", "cpu_memory"):
+        yield f"teacher.{key}", runs_in != "transformers", "on an engine or a server"
+    yield "teacher.vllm", runs_in != "vllm", "on a server" if runs_in == "server" else "without --engine vllm"
+    yield "teacher.devices_per_worker", runs_in == "server", "on a server"
+    yield "teacher.requests", runs_in == "transformers", "without --engine vllm or --server"
+    for key in ("served_name", "server_timeout"):
+        yield f"teacher.{key}", runs_in != "server", "without --server"
+    yield "teacher.batch_tokens", command == "sample --teacher", "on `cachepipe sample`"
+    yield "teacher.dtype", command == "sample --teacher" and runs_in == "server", "on a server's replies"

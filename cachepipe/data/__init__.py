@@ -8,17 +8,23 @@ The two halves share the types in `rows.py`, and do not import each other:
 
 from cachepipe.data.reading.corpus import Corpus, open_corpus
 from cachepipe.data.reading.files import public_name
+from cachepipe.data.reading.messages import chat_fields
+from cachepipe.data.rendering.context import make_renderer
 from cachepipe.data.rendering.renderer import Renderer
 from cachepipe.data.rendering.split import prompt_split_of, split_of
 from cachepipe.data.rendering.template import template_fingerprint
-from cachepipe.data.rows import Row, Text, Tokens
+from cachepipe.data.rows import Chat, Message, Row, Text, Tokens
 
 __all__ = [
+    "Chat",
     "Corpus",
+    "Message",
     "Renderer",
     "Row",
     "Text",
     "Tokens",
+    "chat_fields",
+    "make_renderer",
     "open_corpus",
     "prompt_split_of",
     "public_name",

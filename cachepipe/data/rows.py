@@ -78,6 +78,8 @@ class Tokens:
     loss_mask: NDArray[np.bool_]  # [T]
     split: Split | None = None  # set if the row names its own split
     sampled: bool = False  # a model wrote the reply, so the prompt alone decides the split
+    original: Text | Chat | None = None  # what a sampled row says that its ids are
+    unfinished: bool = False  # the model ran into its length limit
 
     def prompt_ids(self) -> NDArray[np.int64]:
         """Return the ids before the last span of learned tokens, or all ids if none is learned."""
@@ -104,6 +106,7 @@ class Row:
     fields: tuple[str, ...]  # the names of all its fields, for error messages
     content: Content
     file: str = ""  # within a source of several files
+    context: str = ""  # for the teacher alone
 
     @property
     def location(self) -> str:

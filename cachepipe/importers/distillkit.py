@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from cachepipe.config.teacher import MAX_TOP_K
+from cachepipe.engines.logprobs import Capture, token_ids
 from cachepipe.errors import InputError, first_line
-from cachepipe.importers.captures import Capture, LazyRow, existing_file, token_ids
+from cachepipe.importers.captures import LazyRow, existing_file
 
 log = logging.getLogger(__name__)
 FloatType = Literal["float16", "bfloat16", "float32", "float64"]

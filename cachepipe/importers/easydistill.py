@@ -12,8 +12,9 @@ import numpy as np
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from cachepipe.engines.logprobs import Capture, from_mappings
 from cachepipe.errors import InputError
-from cachepipe.importers.captures import Capture, LazyRow, errors_at, existing_file, from_mappings, json_lines, parse
+from cachepipe.importers.captures import LazyRow, errors_at, existing_file, json_lines, parse
 
 log = logging.getLogger(__name__)
 _FEWEST_COMPARED = 10

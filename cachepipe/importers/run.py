@@ -20,8 +20,9 @@ from cachepipe.cache.writer import Writer
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.data import Tokens, split_of
 from cachepipe.documents import Document, Tokenized
+from cachepipe.engines.logprobs import Capture, bucket_targets
 from cachepipe.errors import InputError
-from cachepipe.importers.captures import Capture, Reader, bucket_targets, errors_at
+from cachepipe.importers.captures import Reader, errors_at
 from cachepipe.importers.distillkit import DistillKitReader
 from cachepipe.importers.easydistill import EasyDistillReader
 from cachepipe.importers.vllm import VllmReader

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from cachepipe.engines.logprobs import Capture, vllm_capture
 from cachepipe.errors import InputError
-from cachepipe.importers.captures import Capture, LazyRow, existing_file, from_mappings, json_lines, parse, token_ids
+from cachepipe.importers.captures import LazyRow, existing_file, json_lines, parse
 
-_MINUS_INFINITY = -9999.0  # how vLLM writes it in JSON
 _CHECKED_POSITIONS = 9
 
 
@@ -28,7 +28,7 @@ class VllmReader:
         response = parse(location, line)
         # A chat response has its one prompt at the top; a completion has one in each choice.
         prompts = [response] if response.get("prompt_logprobs") else response["choices"]
-        captures = [_capture(prompt) for prompt in prompts]
+        captures = [vllm_capture(prompt) for prompt in prompts]
         if prompts:
             self._check_tokenizer(prompts[0]["prompt_logprobs"][1:_CHECKED_POSITIONS])
         # Several completions of one prompt each repeat it.
@@ -48,21 +48,3 @@ class VllmReader:
                 f"token {wrong[0]} is {words[wrong[0]]!r} here, and {self._tokenizer.decode(wrong[:1])!r} in the "
                 "tokenizer. Give the teacher's own as --tokenizer."
             )
-
-
-def _capture(prompt: dict[str, Any]) -> Capture:
-    """Convert one prompt's ids and `prompt_logprobs` to a capture, after checking that they line up."""
-    if not prompt.get("prompt_logprobs") or not prompt.get("prompt_token_ids"):
-        raise InputError("the prompt's values or ids are absent. Request with prompt_logprobs and return_token_ids.")
-    input_ids, entries = token_ids(prompt["prompt_token_ids"]), prompt["prompt_logprobs"]
-    lists_own_token = (str(id_) in (entry or ()) for id_, entry in zip(input_ids[1:], entries[1:], strict=True))
-    if len(entries) != len(input_ids) or entries[0] is not None or not all(lists_own_token):
-        raise InputError(
-            "prompt_logprobs is shifted or cut: it needs an entry for each prompt token that lists that token, and "
-            "null for the first. Give the responses as vLLM sent them."
-        )
-    rows = [
-        {id_: item["logprob"] for id_, item in entry.items() if item["logprob"] != _MINUS_INFINITY}
-        for entry in entries[1:]
-    ]
-    return Capture(input_ids, *from_mappings(rows))

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cachepipe.errors import InputError, first_line
 from cachepipe.models import attention
 from cachepipe.models.devices import is_out_of_memory
+from cachepipe.models.head import scale_and_softcap
 from cachepipe.models.introspection import (
     blocks,
     layer_widths,
@@ -126,7 +127,9 @@ class Backbone:
         ids = min(self._lm_head.out_features, self.model.get_input_embeddings().weight.shape[0])
         documents = [torch.randint(ids, (length,), generator=generator) for length in (5, 8, 3)]
         self._use("padded")
-        self._find_scale_and_softcap(documents[2])
+        self._scale, self._softcap = scale_and_softcap(
+            self._lm_head, lambda: self._forward(input_ids=documents[2][None])
+        )
         self.check_lm_head(documents[1])
         self._require_causal(torch.randint(ids, (2, 16), generator=generator))
         separate = self.run(documents)["final"]
@@ -231,25 +234,6 @@ class Backbone:
                 stack.enter_context(blocks(self.model)[0].register_forward_pre_hook(keep_embed, with_kwargs=True))
             elif layer != "final":
                 stack.enter_context(blocks(self.model)[int(layer)].register_forward_hook(keep_output(layer)))
-
-    def _find_scale_and_softcap(self, input_ids: Tensor) -> None:
-        """Find the scale and the soft cap that the model applies to its lm_head's output.
-
-        Configs name these in many ways, so they are measured: a tiny and a huge value are planted in the output. A
-        scale multiplies both alike, and a cap cuts the huge one.
-        """
-        tiny, huge = 2.0**-20, 2.0**40
-
-        def plant(_: nn.Module, __: object, output: Tensor) -> Tensor:
-            planted = torch.zeros_like(output, dtype=torch.float32)
-            planted[..., 0], planted[..., 1] = tiny, huge
-            return planted
-
-        with self._lm_head.register_forward_hook(plant):
-            from_tiny, from_huge = self._forward(input_ids=input_ids[None])[0, -1, :2].tolist()
-        capped = from_huge / huge < 0.5 * from_tiny / tiny
-        self._scale = float(f"{from_tiny / tiny:.6g}") if capped else from_huge / huge
-        self._softcap = from_huge if capped else None
 
     def _packed_layouts(self) -> list[Layout]:
         """List the packed layouts that may work for this model, fastest first."""

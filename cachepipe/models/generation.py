@@ -1,4 +1,4 @@
-"""Sample replies from a model, reproducibly and from its whole distribution."""
+"""Sample replies from a model, reproducibly and without the model's own sampling defaults."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,19 +37,21 @@ def generate(
     seeds: Sequence[Sequence[int]],
     settings: SampleSettings,
     *,
-    max_length: int,
+    max_length: int | Sequence[int],
     eos_ids: Sequence[int],
     vocab_size: int,
 ) -> list[Ids]:
     """Sample a reply to each prompt, and return the replies' token ids in the order of `prompts`.
 
     A reply stops at one of `eos_ids`, which it includes, or at `settings.max_new_tokens`, or when prompt
-    and reply together reach `max_length`. Only ids below `vocab_size` are drawn. Each prompt has its own seed, so its
+    and reply together reach `max_length`, which may differ by prompt.
+    Only ids below `vocab_size` are drawn. Each prompt has its own seed, so its
     reply does not depend on the rest of the batch.
     """
-    limits = [min(settings.max_new_tokens, max_length - len(prompt)) for prompt in prompts]
+    rooms = np.subtract(max_length, [len(prompt) for prompt in prompts]).tolist()
+    limits = [min(settings.max_new_tokens, room) for room in rooms]
     replies: dict[int, Ids] = {}
-    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    by_length = sorted(range(len(prompts)), key=lambda index: (-limits[index], len(prompts[index])))
     with backbone.own_attention(), _without_generation_defaults(backbone.model):
         # Only prompts with the same limit share a batch. Otherwise a long prompt could run past the model's last
         # position while the others are still generating.
@@ -58,7 +60,7 @@ def generate(
             for start in range(0, len(indices), settings.batch_size):
                 batch = indices[start : start + settings.batch_size]
                 uniforms = torch.stack([seeded_uniforms(seeds[index], max_new_tokens) for index in batch])
-                sampler = _SeededSampler(uniforms.to(backbone.device), settings.temperature, vocab_size)
+                sampler = _SeededSampler(uniforms.to(backbone.device), settings, vocab_size)
                 padded = _generate_batch(backbone, [prompts[i] for i in batch], sampler, max_new_tokens, eos_ids)
                 for index, reply in zip(batch, padded, strict=True):
                     # Cut after the first EOS. Padding cannot be stripped by its id, which may be a real token's.
@@ -75,15 +77,20 @@ class _SeededSampler(LogitsProcessor):
     `finite` says whether the logits of every step were usable.
     """
 
-    def __init__(self, uniforms: Tensor, temperature: float, vocab_size: int) -> None:
-        self._uniforms, self._temperature, self._vocab_size = iter(uniforms.T), temperature, vocab_size
+    def __init__(self, uniforms: Tensor, settings: SampleSettings, vocab_size: int) -> None:
+        self._uniforms, self._vocab_size = iter(uniforms.T), vocab_size
+        self._temperature, self._top_p = settings.temperature, settings.top_p
         self.finite = torch.ones((), dtype=torch.bool, device=uniforms.device)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         logits = scores[:, : self._vocab_size]
         self.finite &= logits.amax(1).isfinite().all()
         if self._temperature:
-            cdf = (logits.double() / self._temperature).softmax(1).cumsum(1)
+            probs = (logits.double() / self._temperature).softmax(1)
+            if self._top_p < 1:  # keep the fewest likeliest tokens that reach top_p together
+                falling, ids = probs.sort(dim=1, descending=True, stable=True)
+                probs = probs.scatter(1, ids, falling * (falling.cumsum(1) - falling < self._top_p))
+            cdf = probs.cumsum(1)
             chosen = torch.searchsorted(cdf, next(self._uniforms)[:, None] * cdf[:, -1:], right=True)
         else:
             chosen = logits.argmax(1, keepdim=True)

@@ -114,6 +114,11 @@ def _maps_vectors(layer: nn.Module) -> bool:
     return torch.is_tensor(output) and output.shape == (3, layer.out_features)
 
 
+def teacher_positions(source: ModelSource | None) -> int | None:
+    """Return the longest text, context included, that a teacher was made for, if there is one and it says."""
+    return position_limit(source.meta_model)[0] if source else None
+
+
 def require_positions(limit: tuple[int | None, bool], longest: int, name: str) -> None:
     """Refuse a document of `longest` tokens if the model `name` cannot run it. `limit` comes from `position_limit`."""
     positions, is_hard = limit

@@ -3,16 +3,18 @@
 import copy
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
 import xxhash
+from safetensors import safe_open
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.utils.hub import cached_file
 
@@ -23,7 +25,7 @@ from cachepipe.errors import CachepipeError, InputError, first_line, import_extr
 from cachepipe.memo import WORTHWHILE_BYTES, Memo, file_stamp
 from cachepipe.models.devices import is_out_of_memory
 from cachepipe.models.lazy import lazy_parameters
-from cachepipe.models.weight_files import find_weight_files, open_weights
+from cachepipe.models.weight_files import find_weight_files, map_weight_files, open_weights
 
 log = logging.getLogger(__name__)
 Model = Any  # a transformers model; their classes share too little to be typed more closely
@@ -144,6 +146,18 @@ class ModelSource:
         """Return the name, size and time of a local model's weight files, which show cheaply that it was replaced."""
         paths = [*self.folder.glob("*.safetensors"), *self.folder.glob("*model*.bin")] if self.folder else []
         return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
+
+    def weight_readers(self) -> dict[str, Callable[[], Tensor]]:
+        """Map the name of each weight in the model's safetensors files to a function that reads it alone."""
+
+        def read_one(name: str, file: Callable[[], Path]) -> Tensor:
+            with self._explain_errors():
+                weight: Tensor = safe_open(file(), "pt").get_tensor(name).clone()  # or it would stay mapped
+            return weight
+
+        with self._explain_errors():
+            files = map_weight_files(self._location, self.revision)
+        return {name: partial(read_one, name, file) for name, file in files.items()}
 
     def generation_config(self, default: Any = None) -> Any:
         """Load the model's generation config. If it has none, return `default` or an empty one."""

@@ -1,11 +1,13 @@
 """Open a model's safetensors files as lazy tensors, and save a model one weight at a time."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors import safe_open
 from torch import Tensor
 from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
@@ -27,6 +29,16 @@ def find_weight_files(location: str, revision: str | None) -> list[Path]:
     if index := find(_INDEX):
         return [Path(name) for name in get_checkpoint_shard_files(location, index, revision=revision)[0]]
     return []
+
+
+def map_weight_files(location: str, revision: str | None) -> dict[str, Callable[[], Path]]:
+    """Map each weight's name to a function that gives its file. Of a sharded Hub model, only that is downloaded."""
+    find = partial(cached_file, location, revision=revision)
+    if index := find(_INDEX, _raise_exceptions_for_missing_entries=False):
+        files = json.loads(Path(index).read_bytes())["weight_map"]
+        return {name: partial(lambda file: Path(str(find(file))), file) for name, file in files.items()}
+    paths = find_weight_files(location, revision)
+    return {name: partial(Path, path) for path in paths for name in safe_open(path, "pt").offset_keys()}
 
 
 def open_weights(path: Path) -> dict[str, Tensor]:

@@ -20,12 +20,11 @@ from cachepipe.cache.writer import Writer
 from cachepipe.config.data import DataSettings
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import TrainSettings
-from cachepipe.data import Corpus, Renderer, prompt_split_of
+from cachepipe.data import Corpus, make_renderer, prompt_split_of
 from cachepipe.documents import Split, Tokenized
 from cachepipe.errors import InputError
 from cachepipe.models.devices import available_devices
 from cachepipe.models.generation import generate
-from cachepipe.on_policy.sampling import answered, prompt_of
 from cachepipe.shuffling import permutation
 from cachepipe.student.objective import DistillObjective
 from cachepipe.teacher.base import Teacher
@@ -50,13 +49,15 @@ class RoundsSpec:
     identity: Identity
     data: DataSettings
     corpus: Corpus
+    teacher_positions: int | None
 
 
 class Prompts:
     """The rows in a seeded order, pass after pass. A row becomes a prompt to answer, or keeps its own reply."""
 
     def __init__(self, spec: RoundsSpec) -> None:
-        self._spec, self._renderer = spec, Renderer(spec.tokenizer, spec.data)
+        self._spec, system_prompt = spec, spec.recipe.teacher.system_prompt
+        self._renderer = make_renderer(spec.tokenizer, spec.data, system_prompt, spec.teacher_positions)
         self.dropped: Counter[str] = Counter()
 
     def of(self, split: Split, *, start: int, taken: int) -> Iterator[tuple[int, list[Tokenized], bool]]:
@@ -76,7 +77,7 @@ class Prompts:
                 rendered = self._renderer.render([row])
                 documents, dropped = rendered.documents, rendered.dropped
             else:
-                prompt = prompt_of(self._renderer, row, spec.data.max_length)
+                prompt = self._renderer.prompt_to_answer(row, spec.recipe.sample.max_new_tokens)
                 documents, dropped = ([], {prompt: 1}) if isinstance(prompt, str) else ([prompt], {})
             self.dropped.update(dropped if split == "train" and position <= rows else {})
             if documents:
@@ -117,7 +118,8 @@ class OnPolicyLoader:
         self._spec, self._objective, self._collator, self._dist = spec, objective, collator, dist
         self._settings, self._prompts, self._position = recipe.rounds, Prompts(spec), 0
         self.expected_steps = self._settings.rounds * self._settings.steps
-        devices, span = available_devices(recipe.teacher.devices, role="teacher"), recipe.teacher.devices_per_worker
+        devices = available_devices(recipe.teacher.devices, role="teacher")
+        span = 1 if recipe.teacher.server else recipe.teacher.span
         own = [devices[(dist.local_rank * span + index) % len(devices)] for index in range(span)]
         self._scorer = spec.teacher.load(spec.identity, own)
         self._teacher_device = own[0]
@@ -211,7 +213,7 @@ class OnPolicyLoader:
                 eos_ids=objective.eos_ids(spec.tokenizer),
                 vocab_size=spec.identity.targets.vocab_size,
             )
-        return [answered(prompt, reply) for (_, prompt), reply in zip(prompts, replies, strict=True)]
+        return [prompt.followed_by(reply) for (_, prompt), reply in zip(prompts, replies, strict=True)]
 
     def _drop(self, unit: int | None) -> None:
         if unit is not None and (commit := self._ledger.find_commit(unit)):

@@ -13,7 +13,7 @@ from cachepipe.config.teacher import CacheSettings
 from cachepipe.data import Renderer, open_corpus, public_name
 from cachepipe.errors import InputError
 from cachepipe.models.devices import available_devices
-from cachepipe.models.introspection import fit_length
+from cachepipe.models.introspection import fit_length, teacher_positions
 from cachepipe.models.loading import teacher_source
 from cachepipe.on_policy.loader import OnPolicyLoader, Prompts, RoundsSpec
 from cachepipe.student.build import student_source
@@ -22,7 +22,7 @@ from cachepipe.student.loss_spec import resolve_loss, trained_metric
 from cachepipe.student.provenance import Origins
 from cachepipe.student.run import TRAINING_SECTIONS, distillation_job, student_spec
 from cachepipe.student.tokenizer import check_vocabulary
-from cachepipe.teacher.job import choose_teacher
+from cachepipe.teacher.job import choose_teacher, refuse_hidden_with_context
 from cachepipe.training.folder import RunFolder, out_folder, recorded_identity, with_kept_defaults
 from cachepipe.training.trainer import run_job
 
@@ -30,7 +30,7 @@ _UNUSED = {
     "train": ("manifests", "combine", "weights", *LENGTHS, "batch_tokens", "shuffle_units", "follow"),
     "cache": ("out", "tokens_only", "like", "unit_rows", "workers", "nodes", "publish"),
     "eval": ("manifest",),
-    "sample": ("out",),
+    "sample": ("out", "samples"),
 }
 
 
@@ -44,9 +44,12 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     recipe = with_kept_defaults(recipe)
     out, student = out_folder(recipe.train), student_source(recipe.student, recipe.storage)
     teacher_files = teacher_source(recipe.teacher, recipe.storage)
-    teacher, tokenizer = choose_teacher(teacher_files, recipe), teacher_files.tokenizer()
+    cache, system_prompt = _cache_settings(recipe), recipe.teacher.system_prompt
+    refuse_hidden_with_context(cache, bool(system_prompt or recipe.data.teacher_context_field))
+    teacher = choose_teacher(teacher_files, recipe.model_copy(update={"cache": cache}))
+    tokenizer = teacher_files.tokenizer()
     device = available_devices(recipe.teacher.devices, role="teacher")[0]
-    identity = teacher.identity(tokenizer, _cache_settings(recipe), device, _sparse_codec(out))
+    identity = teacher.identity(tokenizer, cache, device, _sparse_codec(out))
     own_tokenizer = (
         teacher_files if recipe.student.random_init and not student.has_tokenizer() else student
     ).tokenizer()
@@ -57,7 +60,7 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     if corpus.rows is None:
         raise InputError("rounds goes through its prompts in a shuffled order, so it needs files. Download them.")
     loss_specs = resolve_loss([identity], ["The rounds' cache"], recipe.loss)
-    spec = RoundsSpec(recipe, teacher, tokenizer, identity, data, corpus)
+    spec = RoundsSpec(recipe, teacher, tokenizer, identity, data, corpus, teacher_positions(teacher_files))
     first_rows = islice(Prompts(spec).of("train", start=0, taken=0), 8)  # this also refuses data without a usable row
     chats = ChatFormat(tokenizer, data.template_kwargs, [each[0] for _, each, _ in first_rows], may_hold_chats=False)
 
@@ -66,8 +69,8 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
         "caches": identity.comparable(),
         "template": template,
         "sources": [source.fingerprint for source in corpus.sources],
-        "data": data.identity(),
-        "sample": recipe.sample.model_dump(exclude={"out", "batch_size"}),
+        "data": data.identity() | ({records.SYSTEM_PROMPT_KEY: system_prompt} if system_prompt else {}),
+        "sample": recipe.sample.identity(),
         "rounds": recipe.rounds.model_dump(exclude={"rounds"}),
     }
     shown = [source.model_copy(update={"path": public_name(source.path)}) for source in data.sources]

@@ -3,107 +3,114 @@
 import json
 import logging
 import os
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from cachepipe.config.recipe import Recipe, differences, refuse_changes, required
-from cachepipe.data import Renderer, Row, Text, open_corpus
+from cachepipe.config.student import SampleSettings
+from cachepipe.data import Chat, Corpus, Message, Renderer, Row, Tokens, chat_fields, make_renderer, open_corpus
 from cachepipe.documents import Tokenized
 from cachepipe.durable import replace_text
 from cachepipe.errors import InputError
 from cachepipe.logs import progress
-from cachepipe.models.backbone import Backbone
-from cachepipe.models.devices import available_devices, compute_dtype
-from cachepipe.models.generation import Ids, eos_token_ids, generate
-from cachepipe.models.introspection import fit_length
-from cachepipe.models.vocabulary import id_range
+from cachepipe.models.generation import Ids
+from cachepipe.models.introspection import fit_length, teacher_positions
+from cachepipe.models.loading import teacher_source
+from cachepipe.on_policy.repliers import Question, Replier, start_replier
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
-from cachepipe.student.build import StudentSpec, load_for_inference, student_source
+from cachepipe.student.build import student_source
 
 log = logging.getLogger(__name__)
 _BATCHES_A_SAVE = 4
+_OWN_FIELDS = ("input_ids", "loss_mask", "split", "origin", "decoded", "finish_reason", "messages", "tools", "text")
 
 
-def prompt_of(renderer: Renderer, row: Row, max_length: int) -> Tokenized | str:
-    """The row's prompt, or the reason why it is dropped. Plain text is a prompt to continue."""
-    if isinstance(row.content, Text):
-        rendered = renderer.render([row])
-        prompt = rendered.documents[0] if rendered.documents else next(iter(rendered.dropped), "no_prompt")
-    else:
-        prompt = renderer.prompt(row)
-    return prompt if isinstance(prompt, str) or len(prompt.input_ids) < max_length else "prompt_too_long"
+@dataclass(frozen=True)
+class _Chunk:
+    """Rows whose replies have been asked for. They are saved together."""
+
+    rows: int
+    dropped: list[str]
+    asked: list[tuple[Row, Tokenized]]  # the row and the prompt of each reply
+    replies: Callable[[], list[Ids]]
 
 
-def answered(prompt: Tokenized, reply: Ids) -> Tokenized:
-    """The prompt followed by its reply, of which only the reply is learned."""
-    input_ids = np.concatenate([prompt.input_ids, reply])
-    return replace(prompt, input_ids=input_ids, loss_mask=np.arange(len(input_ids)) >= len(prompt.input_ids))
+def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> dict[str, Any]:
+    """Have a model answer each prompt, and write the documents as JSON Lines. Returns their counts.
 
-
-def sample(recipe: Recipe) -> dict[str, Any]:
-    """Have the student answer each prompt, and write the documents as JSON Lines. Returns their counts.
-
+    `recipe.teacher` says which engine runs the model, whatever its `role`. Only a teacher sees the teacher's context.
     The file appears when it is whole. Beside it, `<name>.state` says how far it is and what it was started with.
     """
-    settings, source = recipe.sample, student_source(recipe.student, recipe.storage)
+    settings, is_teacher = recipe.sample, role == "teacher"
+    source = (
+        teacher_source(recipe.teacher, recipe.storage) if is_teacher else student_source(recipe.student, recipe.storage)
+    )
     if "://" in (name := required(settings.out, "--out", "sample.out")) or Path(name).is_dir():
         raise InputError("The --out of sample must be a local file, such as answers.jsonl.")
+    if (context_field := recipe.data.teacher_context_field) and context_field.lower() in _OWN_FIELDS:
+        raise InputError(f"sample writes a field {context_field!r} of its own. Rename the teacher's context.")
     out = Path(name).expanduser().absolute()
     partial, state_path = (out.with_name(out.name + suffix) for suffix in (".partial", ".state"))
     data = fit_length(recipe.data, source)
     corpus, tokenizer = open_corpus(data, recipe.storage, pinned=_earlier_sources(state_path)), source.tokenizer()
-    renderer = Renderer(tokenizer, data)
+    system_prompt = recipe.teacher.system_prompt if is_teacher else None
+    renderer = (
+        make_renderer(tokenizer, data, system_prompt, teacher_positions(source))
+        if is_teacher
+        else Renderer(tokenizer, data)
+    )
+    changes = recipe.student.changes() | ({"seed": recipe.train.seed} if recipe.student.random_init else {})
     identity = {
         "model": source.fingerprint,
         "template": renderer.template_fingerprint,
         "sources": [each.fingerprint for each in corpus.sources],
         "data": data.identity(),
-        "sample": settings.model_dump(exclude={"out", "batch_size"}),
-        "student": recipe.student.changes() | ({"seed": recipe.train.seed} if recipe.student.random_init else {}),
+        "sample": settings.identity(),
+        "student": {} if is_teacher else changes,
     }
+    if system_prompt or (is_teacher and context_field):
+        identity["teacher"] = {"sees_context": True, "system_prompt": system_prompt}
     state = _earlier_state(out, partial, state_path, identity)
-    student = StudentSpec(source, tokenizer, recipe.student, recipe.lora, recipe.train.seed)
     if state and identity["student"] and "student" not in state["identity"]:
         log.warning("%s was begun with the student as it is stored, so it goes on with that.", out)
-        student, identity = replace(student, settings=recipe.student.unchanged()), state["identity"]
+        recipe, identity = recipe.model_copy(update={"student": recipe.student.unchanged()}), state["identity"]
     counts, dropped = Counter[str](state.get("counts")), Counter[str](state.get("dropped"))
     if out.exists():
         log.info("%s is already done.", out)
         return _summary(out, counts, dropped)
 
-    device = available_devices(recipe.student.devices, role="student")[0]
-    backbone = Backbone(load_for_inference(student, compute_dtype(recipe.student.dtype, device), device), device)
-    eos_ids, vocab_size = eos_token_ids(backbone.model.generation_config, tokenizer), id_range(tokenizer.get_vocab())
     out.parent.mkdir(parents=True, exist_ok=True)
-    bar = progress("sample", total=corpus.rows, initial=counts["rows"], unit="row")
-    with deferring_signals(), partial.open("ab") as file, bar:
+    # Unless given a fraction here, leave the split to `cache`, or its own --eval-fraction would be ignored.
+    with_split = "eval_fraction" in recipe.data.model_fields_set
+    with (
+        closing(start_replier(recipe, source, tokenizer)) as replier,
+        deferring_signals(),
+        partial.open("ab") as file,
+        progress("sample", total=corpus.rows, initial=counts["rows"], unit="row") as bar,
+    ):
         file.truncate(counts["bytes"])
-        while rows := corpus.read(counts["rows"], counts["rows"] + _BATCHES_A_SAVE * settings.batch_size):
-            found = [prompt_of(renderer, row, data.max_length) for row in rows]
-            prompts = {n: each for n, each in enumerate(found, counts["rows"]) if not isinstance(each, str)}
-            seeds, ids = [(settings.seed, number) for number in prompts], [each.input_ids for each in prompts.values()]
-            replies = generate(
-                backbone, ids, seeds, settings, max_length=data.max_length, eos_ids=eos_ids, vocab_size=vocab_size
-            )
-            documents = list(map(answered, prompts.values(), replies))
-            # Unless given a fraction here, leave the split to `cache`, or its own --eval-fraction would be ignored.
-            lines = _lines(documents, tokenizer, with_split="eval_fraction" in recipe.data.model_fields_set)
-            file.write(lines)
+        for chunk in _ahead(_ask(replier, corpus, renderer, settings, data.max_length, counts["rows"]), replier.ahead):
+            for (row, prompt), reply in zip(chunk.asked, chunk.replies(), strict=True):
+                if not len(reply):
+                    dropped["no_reply"] += 1
+                    continue
+                document, is_finished = prompt.followed_by(reply), reply[-1] in replier.eos_ids
+                fields = _fields(row, document, tokenizer, is_finished=is_finished)
+                fields |= {"split": document.split} if with_split else {}
+                fields |= {context_field: row.context} if context_field else {}
+                counts.update(documents=1, bytes=file.write(json.dumps(fields, default=str).encode() + b"\n"))
+                counts.update(tokens=len(document.input_ids), loss_tokens=len(reply), unfinished=int(not is_finished))
             file.flush()
             os.fsync(file.fileno())
-            dropped.update(each for each in found if isinstance(each, str))
-            counts.update(
-                rows=len(rows), documents=len(documents), bytes=len(lines), loss_tokens=sum(map(len, replies))
-            )
-            counts.update(tokens=sum(len(each.input_ids) for each in documents))
-            counts.update(unfinished=sum(reply[-1] not in eos_ids for reply in replies))
+            dropped.update(chunk.dropped)
+            counts.update(rows=chunk.rows, bytes=0)
             replace_text(state_path, json.dumps({"identity": identity, "counts": counts, "dropped": dropped}) + "\n")
-            bar.update(len(rows))
+            bar.update(chunk.rows)
             if stop_requested():
                 raise StoppedError
     if not counts["documents"]:
@@ -115,6 +122,37 @@ def sample(recipe: Recipe) -> dict[str, Any]:
     partial.rename(out)
     corpus.remove_copies()
     return _summary(out, counts, dropped)
+
+
+def _ask(
+    replier: Replier, corpus: Corpus, renderer: Renderer, settings: SampleSettings, max_length: int, start: int
+) -> Iterator[_Chunk]:
+    """Go through the rows from `start`, and ask for their replies. Each has a seed of its own."""
+    size = max(1, _BATCHES_A_SAVE * settings.batch_size // settings.samples)
+    while rows := corpus.read(start, start + size):
+        asked, questions, dropped = [], [], []
+        for number, row in enumerate(rows, start):
+            prompt = renderer.prompt_to_answer(row, settings.max_new_tokens)
+            if isinstance(prompt, str):
+                dropped.append(prompt)
+                continue
+            shown = prompt.for_teacher.input_ids
+            for repeat in range(settings.samples):
+                seed = (settings.seed, number, repeat) if repeat else (settings.seed, number)
+                asked.append((row, prompt))
+                questions.append(Question(shown, max_length + len(shown) - len(prompt.input_ids), seed, prompt.source))
+        yield _Chunk(len(rows), dropped, asked, replier.start(questions))
+        start += len(rows)
+
+
+def _ahead(chunks: Iterator[_Chunk], replies: int) -> Iterator[_Chunk]:
+    """Yield each chunk only once that many later replies have been asked for, so that an engine stays full."""
+    waiting: deque[_Chunk] = deque()
+    for chunk in chunks:
+        waiting.append(chunk)
+        while waiting and sum(len(each.asked) or 1 for each in islice(waiting, 1, None)) >= replies:
+            yield waiting.popleft()
+    yield from waiting
 
 
 def _earlier_sources(state_path: Path) -> list[str]:
@@ -144,19 +182,21 @@ def _earlier_state(out: Path, partial: Path, state_path: Path, identity: dict[st
     return state
 
 
-def _lines(documents: Sequence[Tokenized], tokenizer: Any, *, with_split: bool) -> bytes:
-    """The documents as JSON Lines. `cache` reads only the ids, since `decoded` may not encode to them again."""
-    rows = (
-        {
-            "input_ids": document.input_ids.tolist(),
-            "loss_mask": document.loss_mask.astype(int).tolist(),
-            **({"split": document.split} if with_split else {}),
-            "origin": document.source,
-            "decoded": tokenizer.decode(document.input_ids[document.loss_mask].tolist()),
-        }
-        for document in documents
-    )
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+def _fields(row: Row, document: Tokenized, tokenizer: Any, *, is_finished: bool) -> dict[str, Any]:
+    """A line of the output. `cache` takes the ids, since the text may not encode to them again."""
+    reply = document.input_ids[document.loss_mask].tolist()
+    fields = {
+        "input_ids": document.input_ids.tolist(),
+        "loss_mask": document.loss_mask.astype(int).tolist(),
+        "origin": document.source,
+        "decoded": tokenizer.decode(reply),
+        "finish_reason": "stop" if is_finished else "length",
+    }
+    original = row.content.original if isinstance(row.content, Tokens) else row.content
+    if isinstance(original, Chat):
+        said = Message("assistant", tokenizer.decode(reply[:-1] if is_finished else reply))
+        return fields | chat_fields(replace(original, messages=(*original.without_last_reply().messages, said)))
+    return fields | ({"text": tokenizer.decode(fields["input_ids"], skip_special_tokens=True)} if original else {})
 
 
 def _summary(out: Path, counts: Counter[str], dropped: Counter[str]) -> dict[str, Any]:

@@ -36,6 +36,7 @@ class Preview:
     runs: list[tuple[str, bool]]  # (text, learned) for each stretch of tokens with the same loss mask
     tokens: list[Token]
     cut: bool  # whether the document has more tokens than are shown
+    teacher_text: str | None = None  # all that the teacher read, if it had context of its own
 
 
 def preview_number(ledger: Ledger, number: int) -> Preview:
@@ -62,7 +63,8 @@ def preview(document: Document, tokenizer: Tokenizer, *, limit: int | None = Non
     for id_, learned in pairs:
         guesses = [(decode(guess), prob) for guess, prob in next(likeliest, [])] if learned else []
         tokens.append(Token(stream.step(tokenizer, id_) or "", learned, guesses))
-    return Preview(document.source, document.split, runs, tokens, cut=len(pairs) < len(document.input_ids))
+    read = decode(*document.teacher_view.input_ids.tolist()) if document.teacher_view else None
+    return Preview(document.source, document.split, runs, tokens, len(pairs) < len(document.input_ids), read)
 
 
 def _likeliest_tokens(targets: Targets) -> Iterator[list[tuple[int, float]]]:

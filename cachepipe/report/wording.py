@@ -69,6 +69,8 @@ def cache_rows(summary: dict[str, Any]) -> dict[str, object]:
     return {
         "cache": summary["location"],
         "teacher": summary["teacher"],
+        "engine": " ".join(filter(None, (summary["engine"], summary["engine_version"]))) or None,
+        "context": "the teacher saw text that the student does not" if summary["teacher_context"] else None,
         "targets": summary["targets"] and targets_text(summary["targets"]),
         "hidden states": ", ".join(summary["hidden"]) or None,
         **count_rows(summary),

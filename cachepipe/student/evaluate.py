@@ -10,6 +10,7 @@ import torch
 
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
+from cachepipe.cache.records import SYSTEM_PROMPT_KEY
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.errors import InputError
 from cachepipe.logs import progress
@@ -80,7 +81,8 @@ def evaluate_student(
     metrics = evaluate(objective, eval_chunks(examples(), collator, dist), dist) if from_cache else None
     if live_teacher:
         rescore = partial(_rescore, *_load_teacher(recipe, ledger), temperature)
-        dense = evaluate(objective, eval_chunks(examples(), collator, dist), dist, rescore)
+        with_views = replace(collator, reads_teacher_views=ledger.plan.identity.has_context)
+        dense = evaluate(objective, eval_chunks(examples(), with_views, dist), dist, rescore)
         metrics = dense and {**dense, "approximate": [], "from_cache": metrics and finite_or_none(metrics)}
     if metrics is None:
         raise InputError("loss.skip_first leaves no token to evaluate. Lower it.")
@@ -100,6 +102,8 @@ def _load_teacher(recipe: Recipe, ledger: Ledger) -> tuple[Backbone, LMHead]:
     checked_tokenizer(source, [ledger])
     if (cached := ledger.plan.identity.teacher) and cached.fingerprint != source.fingerprint:
         log.warning("%s is not the teacher that wrote this cache, %s.", source.name, cached.name)
+    if settings.system_prompt not in (None, ledger.plan.identity.data.get(SYSTEM_PROMPT_KEY)):
+        log.warning("teacher.system_prompt has no effect on `cachepipe eval`: the teacher reads what the cache holds.")
     devices = available_devices(settings.devices, role="teacher")[: settings.devices_per_worker]
     backbone = load_teacher_backbone(source, settings, devices)
     return backbone, backbone.lm_head().cut(ledger.plan.identity.targets.vocab_size)
@@ -108,12 +112,23 @@ def _load_teacher(recipe: Recipe, ledger: Ledger) -> tuple[Backbone, LMHead]:
 @torch.no_grad()
 def _rescore(backbone: Backbone, lm_head: LMHead, temperature: float, batch: MicroBatch) -> MicroBatch:
     """The batch with the live teacher's whole distribution in place of the cache's targets."""
-    lengths = [len(ids) for ids in batch.input_ids]
+    views = batch.teacher_views or [None] * len(batch.input_ids)
+    texts = [
+        torch.from_numpy(view.input_ids) if view else ids for ids, view in zip(batch.input_ids, views, strict=True)
+    ]
+    lengths = [len(ids) for ids in texts]
     states: dict[int, torch.Tensor] = {}
-    for indices in backbone.batches(lengths, sum(lengths)):
-        final = backbone.run([batch.input_ids[index] for index in indices])["final"]
+    for indices in backbone.batches(lengths, sum(map(len, batch.input_ids))):
+        final = backbone.run([texts[index] for index in indices])["final"]
         states |= dict(zip(indices, final.split([lengths[index] for index in indices]), strict=True))
-    final = torch.cat([states[index] for index in range(len(lengths))])
     (group,) = batch.groups
-    targets = ExactTargets(final[move(group.positions, final.device)], lm_head, temperature, len(lm_head.weight))
+    rows, start = [], 0
+    for index, (ids, view) in enumerate(zip(batch.input_ids, views, strict=True)):
+        positions = group.positions[(group.positions >= start) & (group.positions < start + len(ids))] - start
+        if view:  # the same learned tokens lie elsewhere in it, and only the first ones can have been skipped
+            learned = torch.from_numpy(view.loss_mask.nonzero()[0] - 1)
+            positions = learned[len(learned) - len(positions) :]
+        rows.append(states[index][move(positions, states[index].device)])
+        start += len(ids)
+    targets = ExactTargets(torch.cat(rows), lm_head, temperature, len(lm_head.weight))
     return replace(batch, groups=[replace(group, teachers=[TeacherOutputs(0, targets, {})])])

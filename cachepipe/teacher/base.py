@@ -4,20 +4,25 @@ A new kind of teacher implements `Teacher` and `Scorer`, and is chosen in `job.c
 states that enter its lm_head, `target_builder.py` turns them into every kind of target.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from cachepipe.cache.records import Identity, Origin, TargetsRecord
+from cachepipe.cache.records import Identity, Origin, TargetsRecord, TeacherRecord
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.documents import Document, Tokenized
-from cachepipe.errors import CachepipeError
+from cachepipe.errors import CachepipeError, InputError
+from cachepipe.models.introspection import layer_widths, lm_head_layer
+from cachepipe.models.loading import ModelSource
 from cachepipe.models.placement import WeightPlacement
 from cachepipe.models.vocabulary import id_range, vocabulary_fingerprint
 from cachepipe.targets import LMHead
+
+# Gives the documents that will probably be scored next, or none if they are not ready. An engine starts on them early.
+Upcoming = Callable[[], Sequence[Tokenized]]
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,14 @@ class ScoredBatch:
 class Scorer(Protocol):
     """A teacher that is ready to run, in one worker."""
 
-    def score(self, documents: Sequence[Tokenized]) -> Iterator[ScoredBatch]:
-        """Give the documents their targets, in order, a batch at a time."""
+    def score(self, documents: Sequence[Tokenized], upcoming: Upcoming = tuple) -> Iterator[ScoredBatch]:
+        """Give the documents their targets, in order, a batch at a time. The teacher reads each one's `for_teacher`."""
 
     def assets(self) -> tuple[LMHead | None, Tensor | None]:
         """The lm_head and the input embeddings, each only if the cache keeps it."""
+
+    def close(self) -> None:
+        """Stop any engine."""
 
 
 class Teacher(Protocol):
@@ -80,12 +88,15 @@ class TokensOnly:
     def load(self, identity: Identity, devices: list[torch.device]) -> Scorer:
         return self
 
-    def score(self, documents: Sequence[Tokenized]) -> Iterator[ScoredBatch]:
+    def score(self, documents: Sequence[Tokenized], upcoming: Upcoming = tuple) -> Iterator[ScoredBatch]:
         size = sum(document.input_ids.nbytes + document.loss_mask.nbytes for document in documents)
         yield ScoredBatch([Document.of(document, None) for document in documents], size)
 
     def assets(self) -> tuple[None, None]:
         return None, None
+
+    def close(self) -> None:
+        """Nothing runs."""
 
 
 def tokens_identity(tokenizer: Any, seed: int) -> Identity:
@@ -100,3 +111,31 @@ def tokens_identity(tokenizer: Any, seed: int) -> Identity:
         seed=seed,
         targets=TargetsRecord(kind="none", vocab_size=id_range(vocabulary)),
     )
+
+
+def model_identity(
+    source: ModelSource, tokenizer: Any, cache: CacheSettings, sparse_codec: str, **ran: str | None
+) -> Identity:
+    """The identity of a model's cache, without its data. `ran` has the dtype, the engine and the engine's version."""
+    base = tokens_identity(tokenizer, cache.seed)
+    lm_head = lm_head_layer(source.meta_model)
+    widths = layer_widths(source.meta_model, cache.hidden, role="teacher")
+    hidden = {layer: {"width": width, "codec": f"{cache.hidden_dtype}/1"} for layer, width in widths.items()}
+    if not cache.exact and "exact_dtype" in cache.changed():
+        raise InputError("cache.exact_dtype has no effect without --exact. Leave it out.")
+    targets: dict[str, Any] = {"kind": cache.tail, "top_k": cache.top_k, "codec": sparse_codec}
+    if cache.exact:
+        targets = {"kind": "exact", "width": lm_head.in_features, "codec": f"{cache.exact_dtype}/1"}
+    targets |= {"vocab_size": min(base.targets.vocab_size, lm_head.out_features), "temperature": cache.temperature}
+    teacher = TeacherRecord(name=source.name, fingerprint=source.fingerprint, revision=source.revision, **ran)
+    return Identity.model_validate(dict(base) | {"teacher": teacher, "targets": targets, "hidden": hidden})
+
+
+def require_known_ids(documents: Sequence[Tokenized], vocab_size: int) -> None:
+    """Refuse a token that the tokenizer has and the teacher does not."""
+    for document in documents:
+        if (largest := max(document.input_ids.max(), document.for_teacher.input_ids.max())) >= vocab_size:
+            raise InputError(
+                f"{document.source} holds token {largest}, and the teacher predicts only {vocab_size} tokens. "
+                "Remove that token from the row."
+            )

@@ -2,7 +2,8 @@
 
 import gc
 import time
-from dataclasses import asdict, replace
+from contextlib import closing
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -42,7 +43,8 @@ def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
         size += state_bytes(identity.states(), factor * len(sample.documents), tokens, loss_tokens)
         size += shard_overhead(identity) * max(job.plan.units or 1, size / job.recipe.cache.shard_size)
         on_cpu = job.placement.workers[0][0].type == "cpu"  # there, a node's workers share the cores that were timed
-        seconds = seconds_per_token * tokens / job.placement.nodes / (1 if on_cpu else len(job.placement.workers))
+        copies = job.placement.nodes * (1 if on_cpu else len(job.placement.workers))
+        seconds = seconds_per_token * tokens / (1 if job.recipe.teacher.server else copies)
 
     free = job.store.free_bytes() if isinstance(job.store, LocalStore) else None
     return {
@@ -68,15 +70,13 @@ def _measure(job: CacheJob, documents: list[Tokenized]) -> tuple[float, float, f
     """Score the starts of some documents. Returns a token's bytes, a sparse target's, and a token's seconds."""
     chosen: list[Tokenized] = []
     for index in permutation(len(documents), 0):
-        document = documents[index]
-        end = int(document.loss_mask.cumsum().searchsorted(_SCORED_LOSS_TOKENS)) + 1
-        chosen.append(replace(document, input_ids=document.input_ids[:end], loss_mask=document.loss_mask[:end]))
+        chosen.append(documents[index].cut(_SCORED_LOSS_TOKENS))
         if sum(len(document.input_ids) for document in chosen) >= _SCORED_TOKENS:
             break
-    scorer = job.teacher.load(job.plan.identity, job.placement.workers[0])
-    start = time.perf_counter()
-    scored = [document for batch in scorer.score(chosen) for document in batch.collect()]
-    seconds = time.perf_counter() - start
+    with closing(job.teacher.load(job.plan.identity, job.placement.workers[0])) as scorer:
+        start = time.perf_counter()
+        scored = [document for batch in scorer.score(chosen) for document in batch.collect()]
+        seconds = time.perf_counter() - start
     builder = ShardBuilder(job.plan.identity)
     for each in scored:
         builder.add(each, *builder.encode(each))

@@ -12,20 +12,22 @@ from cachepipe.cache.codec import MAX_ENTRIES, sparse_codec
 from cachepipe.cache.ledger import Ledger, nothing_kept
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.plan import existing_cache, new_plan, require_same, sparse_codec_for
-from cachepipe.cache.records import Identity, Origin, Plan
+from cachepipe.cache.records import CONTEXT_CODEC, SYSTEM_PROMPT_KEY, Identity, Origin, Plan
 from cachepipe.cache.shard import state_bytes
 from cachepipe.cache.store import open_store
 from cachepipe.cache.store.base import Store
 from cachepipe.config.data import DataSettings
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.config.student import FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS
+from cachepipe.config.teacher import CacheSettings
 from cachepipe.data import open_corpus
 from cachepipe.documents import Rendered
 from cachepipe.errors import InputError
-from cachepipe.models.introspection import fit_length
+from cachepipe.models.introspection import fit_length, teacher_positions
 from cachepipe.models.loading import ModelSource, teacher_source
 from cachepipe.models.vocabulary import require_same_ids
 from cachepipe.teacher.base import Teacher, TokensOnly
+from cachepipe.teacher.engine_teachers import ServerTeacher, VllmTeacher
 from cachepipe.teacher.placement import Placement, assign_devices
 from cachepipe.teacher.rows import looks_sorted, rows_for_tokens
 from cachepipe.teacher.transformers_teacher import TransformersTeacher
@@ -70,7 +72,7 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
     placement = assign_devices(recipe.teacher, cache, gpus)
     model = _model_source(recipe, existing)
     tokenizer = (model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)).tokenizer()
-    teacher = choose_teacher(model, recipe)
+    teacher = choose_teacher(model, recipe, existing.plan.identity if existing and existing.manifest else None)
     identity = teacher.identity(tokenizer, cache, placement.workers[0][0], sparse_codec_for(existing))
 
     unit_source: UnitSource
@@ -78,7 +80,7 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
     if cache.like:
         like = _open_like(recipe, identity, tokenizer)
         unit_source = CachedUnits(like)
-        shared = {key: getattr(like.plan.identity, key) for key in ("template", "sources", "data")}
+        shared = {key: getattr(like.plan.identity, key) for key in ("template", "sources", "data", "tokens_codec")}
         # Joined caches are read together, so they keep one order of production.
         unit_rows, order_seed = like.plan.unit_rows, like.plan.order_seed
         is_sorted = like.plan.provenance.get("row_order") == "sorted"
@@ -86,19 +88,33 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         data = fit_length(recipe.data, model) if model else recipe.data
         if identity.targets.sparse and data.max_length * (cache.top_k + 1) > MAX_ENTRIES:
             raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
-        unit_source = units = _open_data(recipe, data, tokenizer, existing)
+        unit_source = units = _open_data(recipe, data, tokenizer, existing, teacher_positions(model))
         described = units.settings.identity() | ({"max_tokens": cache.max_tokens} if cache.max_tokens else {})
         sources = [Origin(name=each.name, fingerprint=each.fingerprint) for each in units.corpus.sources]
         shared = {"template": units.renderer.template_fingerprint, "sources": sources, "data": described}
+        if system_prompt := recipe.teacher.system_prompt:
+            described[SYSTEM_PROMPT_KEY] = system_prompt
+        if system_prompt or data.teacher_context_field:
+            shared["tokens_codec"] = CONTEXT_CODEC
         unit_rows, order_seed = cache.unit_rows, None if unit_source.rows is None else cache.seed
     identity = identity.model_copy(update=shared)
+    refuse_hidden_with_context(cache, identity.has_context)
     if existing:
         require_same(existing, identity, unit_rows=unit_rows)
+        began, now = existing.plan.identity.teacher, identity.teacher
+        if began and now and not existing.manifest and began.engine_version not in (None, now.engine_version):
+            log.info(
+                "The cache was begun with %s %s, and goes on with %s.",
+                now.engine,
+                began.engine_version,
+                now.engine_version,
+            )
 
     sample = kept_sample(unit_source, unit_rows or _SAMPLE_ROWS)
     tokens = sum(len(document.input_ids) for document in sample.documents) / sample.rows
     loss_tokens = sum(int(document.loss_mask.sum()) for document in sample.documents) / sample.rows
-    size = _typical_bytes(identity, tokens, loss_tokens)
+    views = sum(len(each.teacher_view.input_ids) for each in sample.documents if each.teacher_view) / sample.rows
+    size = _typical_bytes(identity, tokens, loss_tokens) + 2 * views
     unit_rows = unit_rows or choose_unit_rows(unit_source.rows, tokens, size)
     unit_count = None if unit_source.rows is None else -(-unit_source.rows // unit_rows)
     if not cache.like:
@@ -122,9 +138,24 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
     return CacheJob(recipe, store, plan, existing, teacher, tokenizer, unit_source, placement, tokens, size)
 
 
-def choose_teacher(model: ModelSource | None, recipe: Recipe) -> Teacher:
-    """Return the kind of teacher that the recipe asks for. `cache` and `rounds` both get theirs here."""
-    return TransformersTeacher(model, recipe.teacher) if model and not recipe.cache.tokens_only else TokensOnly()
+def choose_teacher(model: ModelSource | None, recipe: Recipe, finished: Identity | None = None) -> Teacher:
+    """Return the kind of teacher that the recipe asks for. `cache` and `rounds` both get theirs here.
+
+    `finished` is the identity of the cache, if that needs no more work.
+    """
+    if model is None or recipe.cache.tokens_only:
+        return TokensOnly()
+    if recipe.teacher.server:
+        return ServerTeacher.connect(model, recipe.teacher, recipe.cache, finished)
+    return (VllmTeacher if recipe.teacher.engine == "vllm" else TransformersTeacher)(model, recipe.teacher)
+
+
+def refuse_hidden_with_context(cache: CacheSettings, has_context: bool) -> None:
+    if cache.hidden and has_context:
+        raise InputError(
+            "--hidden stores a state for each of the student's tokens, and with context of its own the teacher reads "
+            "others. Leave one of them out."
+        )
 
 
 def _model_source(recipe: Recipe, existing: Ledger | None) -> ModelSource | None:
@@ -139,13 +170,16 @@ def _model_source(recipe: Recipe, existing: Ledger | None) -> ModelSource | None
     return teacher_source(settings, recipe.storage)
 
 
-def _open_data(recipe: Recipe, data: DataSettings, tokenizer: Any, existing: Ledger | None) -> CorpusUnits:
+def _open_data(
+    recipe: Recipe, data: DataSettings, tokenizer: Any, existing: Ledger | None, positions: int | None
+) -> CorpusUnits:
     """Open the sources, and turn a budget of tokens into a limit on rows. A cache keeps its first limit."""
     pinned = [each.fingerprint for each in existing.plan.identity.sources] if existing else []
 
     def open_rows(rows: int | None) -> CorpusUnits:
         limited = data.model_copy(update={"max_rows": min(filter(None, (rows, data.max_rows)), default=None)})
-        return CorpusUnits(open_corpus(limited, recipe.storage, pinned=pinned), tokenizer, limited)
+        corpus = open_corpus(limited, recipe.storage, pinned=pinned)
+        return CorpusUnits(corpus, tokenizer, limited, recipe.teacher.system_prompt, positions)
 
     if not (max_tokens := recipe.cache.max_tokens):
         return open_rows(None)
@@ -166,6 +200,8 @@ def _open_like(recipe: Recipe, identity: Identity, tokenizer: Any) -> Ledger:
         raise InputError(f"--like takes its documents from that cache, so data.{changed[0]} has no effect. Drop one.")
     like = open_ledger(str(recipe.cache.like), recipe.storage)
     like.require_manifest()
+    if recipe.teacher.system_prompt not in (None, like.plan.identity.data.get(SYSTEM_PROMPT_KEY)):
+        raise InputError("--like takes the teacher's context from that cache, so leave teacher.system_prompt out.")
     vocab_size = min(like.plan.identity.targets.vocab_size, identity.targets.vocab_size)
     cached = read_tokenizer(like).get_vocab()
     require_same_ids(cached, tokenizer.get_vocab(), vocab_size=vocab_size, name=identity.tokenizer.name, role="teacher")

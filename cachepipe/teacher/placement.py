@@ -31,13 +31,15 @@ def assign_devices(teacher: TeacherSettings, cache: CacheSettings, gpus: int | N
     devices = devices or available_devices(teacher.devices, role="teacher")
     if devices[0].type == "cpu":
         for key in ("devices_per_worker", "device_memory", "cpu_memory"):
-            if key in teacher.changed():
+            if key in teacher.changed() and not teacher.server:
                 raise InputError(f"teacher.{key} spreads a teacher over GPUs, and this run has none. Leave it out.")
     is_own = not torchrun_launch() and slurm_gpus_per_task() == len(devices)  # Slurm has already divided them
     share = len(devices) if is_own else max(1, len(devices) // local_count)
     devices = devices[local_rank * share % len(devices) :][:share]
-    span = teacher.devices_per_worker
+    span = 1 if teacher.server or devices[0].type == "cpu" else teacher.span
     if span > len(devices):
-        raise InputError(f"teacher.devices_per_worker is {span}, and this process has {len(devices)} devices.")
+        said = "teacher.devices_per_worker is" if span == teacher.devices_per_worker else "vLLM's parallel sizes make"
+        raise InputError(f"{said} {span}, and this process has {len(devices)} devices.")
     groups = [devices[start : start + span] for start in range(0, len(devices) - span + 1, span)]
-    return Placement(node, nodes, [groups[index % len(groups)] for index in range(cache.workers or len(groups))])
+    workers = cache.workers or (1 if teacher.server else len(groups))  # for a server, a worker runs only the lm_head
+    return Placement(node, nodes, [groups[index % len(groups)] for index in range(workers)])

@@ -6,6 +6,7 @@ of the units, then whatever is still missing. There is no barrier, lock or lease
 
 import logging
 import time
+from contextlib import closing
 from functools import partial
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
@@ -90,8 +91,12 @@ def run_worker(job: CacheJob, tokens_left: int | None, tokens_done: Any, index: 
     `index` numbers the worker within its node. `tokens_done` is an array that the node's workers share, with a count
     for each, for the progress bar.
     """
+    with closing(job.teacher.load(job.plan.identity, job.placement.workers[index])) as scorer:
+        _score_units(job, scorer, tokens_left, tokens_done, index)
+
+
+def _score_units(job: CacheJob, scorer: Scorer, tokens_left: int | None, tokens_done: Any, index: int) -> None:
     devices = job.placement.workers[index]
-    scorer = job.teacher.load(job.plan.identity, devices)
     # The plan is written only now, so that a teacher that fails to load leaves --out free for other settings.
     ledger = adopt_plan(job.store, job.plan, unit_rows=job.recipe.cache.unit_rows)
     if ledger.find_assets() is None:
@@ -102,9 +107,9 @@ def run_worker(job: CacheJob, tokens_left: int | None, tokens_done: Any, index: 
         Writer(ledger, rank=rank, shard_size=job.recipe.cache.shard_size, device=devices[0]) as writer,
         progress("cache", total=tokens_left, show=index == 0) as bar,
     ):
-        for unit, rendered in units_to_score(job, ledger, index, rank, writer.drain):
+        for unit, rendered, upcoming in units_to_score(job, ledger, index, rank, writer.drain):
             checked = time.monotonic()
-            for scored in scorer.score(rendered.documents):
+            for scored in scorer.score(rendered.documents, upcoming):
                 if stop_requested():
                     raise StoppedError
                 writer.add(unit, scored.collect, scored.size)

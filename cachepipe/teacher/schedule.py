@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from itertools import count
 
@@ -10,9 +10,10 @@ from cachepipe.background import in_background
 from cachepipe.cache import records
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.records import End, dump_record
-from cachepipe.documents import Rendered
+from cachepipe.documents import Rendered, Tokenized
 from cachepipe.shuffling import permutation
 from cachepipe.signals import StoppedError, stop_requested
+from cachepipe.teacher.base import Upcoming
 from cachepipe.teacher.job import CacheJob
 
 RECHECK_SECONDS = 2  # how often a worker looks whether another has finished the unit in its hands
@@ -24,8 +25,11 @@ def is_committed(ledger: Ledger, unit: int) -> bool:
 
 def units_to_score(
     job: CacheJob, ledger: Ledger, index: int, rank: int, drain: Callable[[], None]
-) -> Iterator[tuple[int, Rendered]]:
-    """Yield the units for the node's worker `index`, with their documents. `drain` commits those that it has scored."""
+) -> Iterator[tuple[int, Rendered, Upcoming]]:
+    """Yield the units for the node's worker `index`, with their documents and a way to get the next unit's.
+
+    `drain` commits the units that the worker has scored.
+    """
     plan, placement = ledger.plan, job.placement
     first, stride = placement.node + placement.nodes * index, placement.nodes * len(placement.workers)
 
@@ -76,10 +80,15 @@ def _abandoned(ledger: Ledger, units: list[int], seconds: float) -> Iterator[int
 
 def _rendered(
     job: CacheJob, ledger: Ledger, units: Iterable[int], all_committed: Callable[[], bool]
-) -> Iterator[tuple[int, Rendered]]:
+) -> Iterator[tuple[int, Rendered, Upcoming]]:
     """Read and render on a thread, while the teacher scores the unit before. Passes over what has been committed."""
     loads = ((unit, job.data.load(unit, ledger.plan.unit_rows)) for unit in units if not is_committed(ledger, unit))
     ahead = in_background(lambda: next(loads, None))
+
+    def upcoming() -> Sequence[Tokenized]:
+        found = ahead.result() if ahead.done() and not ahead.exception() else None
+        return found[1].documents if found else ()
+
     try:
         while not stop_requested():
             if not wait([ahead], RECHECK_SECONDS).done:
@@ -90,7 +99,7 @@ def _rendered(
                 return
             ahead = in_background(lambda: next(loads, None))
             if found[1].rows and not is_committed(ledger, found[0]):  # past the end of a stream there are no rows
-                yield found
+                yield *found, upcoming
         raise StoppedError
     finally:
         wait([ahead], RECHECK_SECONDS)  # Python may crash if it exits while a thread is in a tokenizer

@@ -23,10 +23,10 @@ def build_targets(
 ) -> ScoredBatch:
     """Make the documents' targets, and start copying them to the host. The host does not wait for the device.
 
-    `states` maps a layer to [tokens, H], for all documents back to back. It has `final`, which enters the lm_head, and
-    each layer that the cache stores.
+    `states` maps a layer to [tokens, H], for what the teacher read of all documents, back to back. It has `final`,
+    which enters the lm_head, and each layer that the cache stores.
     """
-    loss_mask = np.concatenate([document.loss_mask for document in documents])
+    loss_mask = np.concatenate([document.for_teacher.loss_mask for document in documents])
     positions = move(torch.from_numpy(np.flatnonzero(loss_mask) - 1), states["final"].device)  # t - 1 predicts t
     final, record = states["final"][positions], identity.targets
     finite = torch.ones(len(loss_mask), dtype=torch.bool, device=final.device)
@@ -50,7 +50,7 @@ def build_targets(
     copied = [torch.cuda.current_stream(device).record_event() for device in devices if device.type == "cuda"]
 
     size += sum(values.nbytes for values in hidden.values())
-    lengths = [len(document.input_ids) for document in documents]
+    lengths = [len(document.for_teacher.input_ids) for document in documents]
     return ScoredBatch(_split(documents, targets, hidden), size, list(finite.split(lengths)), copied)
 
 

@@ -3,23 +3,23 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor
 
-from cachepipe.cache.records import Identity, TeacherRecord
+from cachepipe.cache.records import Identity
 from cachepipe.config.teacher import CacheSettings, TeacherSettings
 from cachepipe.documents import Tokenized
-from cachepipe.errors import CachepipeError, InputError
+from cachepipe.errors import CachepipeError
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.devices import DTYPE_NAMES, compute_dtype, is_out_of_memory
-from cachepipe.models.introspection import layer_widths, lm_head_layer
 from cachepipe.models.loading import ModelSource
 from cachepipe.models.placement import WeightPlacement, load_teacher_backbone, memory_limits, place_weights
 from cachepipe.targets import LMHead
-from cachepipe.teacher.base import ScoredBatch, tokens_identity
+from cachepipe.teacher.base import ScoredBatch, Upcoming, model_identity, require_known_ids
 from cachepipe.teacher.target_builder import build_targets
 
 log = logging.getLogger(__name__)
@@ -34,19 +34,9 @@ class TransformersTeacher:
     settings: TeacherSettings
 
     def identity(self, tokenizer: Any, cache: CacheSettings, device: torch.device, sparse_codec: str) -> Identity:
-        source, base = self.source, tokens_identity(tokenizer, cache.seed)
-        lm_head = lm_head_layer(source.meta_model)
-        widths = layer_widths(source.meta_model, cache.hidden, role="teacher")
-        hidden = {layer: {"width": width, "codec": f"{cache.hidden_dtype}/1"} for layer, width in widths.items()}
-        if not cache.exact and "exact_dtype" in cache.changed():
-            raise InputError("cache.exact_dtype has no effect without --exact. Leave it out.")
-        targets: dict[str, Any] = {"kind": cache.tail, "top_k": cache.top_k, "codec": sparse_codec}
-        if cache.exact:
-            targets = {"kind": "exact", "width": lm_head.in_features, "codec": f"{cache.exact_dtype}/1"}
-        targets |= {"vocab_size": min(base.targets.vocab_size, lm_head.out_features), "temperature": cache.temperature}
         dtype = DTYPE_NAMES[compute_dtype(self.settings.dtype, device)]
-        teacher = TeacherRecord(name=source.name, fingerprint=source.fingerprint, dtype=dtype, revision=source.revision)
-        return Identity.model_validate(dict(base) | {"teacher": teacher, "targets": targets, "hidden": hidden})
+        ran = {"dtype": dtype, "engine": "transformers", "engine_version": version("transformers")}
+        return model_identity(self.source, tokenizer, cache, sparse_codec, **ran)
 
     def placement(self, devices: list[torch.device], *, planned: bool) -> WeightPlacement | None:
         if devices[0].type == "cpu":
@@ -77,21 +67,24 @@ class TransformersScorer:
         with align_module_device(embeddings, "cpu" if embeddings.weight.is_meta else None):
             return self.lm_head, embeddings.weight.detach()[: self.identity.targets.vocab_size]
 
-    def score(self, documents: Sequence[Tokenized]) -> Iterator[ScoredBatch]:
+    def close(self) -> None:
+        """The model is freed with this object."""
+
+    def score(self, documents: Sequence[Tokenized], upcoming: Upcoming = tuple) -> Iterator[ScoredBatch]:
         """Score the documents in order, a window at a time. One that runs out of memory is tried again smaller."""
-        start = 0
+        start, lengths = 0, _lengths(documents)
         while start < len(documents):
             budget = self.batch_tokens * (_SORTED_BATCHES if self.backbone.layout == "padded" else 1)
-            stop, tokens = start + 1, len(documents[start].input_ids)
-            while stop < len(documents) and tokens + len(documents[stop].input_ids) <= budget:
-                stop, tokens = stop + 1, tokens + len(documents[stop].input_ids)
+            stop, tokens = start + 1, lengths[start]
+            while stop < len(documents) and tokens + lengths[stop] <= budget:
+                stop, tokens = stop + 1, tokens + lengths[stop]
             if (scored := self._score_window(documents[start:stop])) is not None:
                 yield scored
                 start = stop
 
     def _score_window(self, documents: Sequence[Tokenized]) -> ScoredBatch | None:
         """Score in the batches that suit the model, and restore the order. Returns None if memory ran out."""
-        groups = self.backbone.batches([len(document.input_ids) for document in documents], self.batch_tokens)
+        groups = self.backbone.batches(_lengths(documents), self.batch_tokens)
         parts = []
         for group in groups:
             batch = [documents[index] for index in group]
@@ -113,13 +106,8 @@ class TransformersScorer:
     @torch.no_grad()
     def _score_batch(self, documents: Sequence[Tokenized]) -> ScoredBatch:
         record = self.identity.targets
-        for document in documents:
-            if document.input_ids.max() >= record.vocab_size:
-                raise InputError(
-                    f"{document.source} holds token {document.input_ids.max()}, and the teacher predicts only "
-                    f"{record.vocab_size} tokens. Remove that token from the row."
-                )
-        input_ids = [torch.from_numpy(document.input_ids) for document in documents]
+        require_known_ids(documents, record.vocab_size)
+        input_ids = [torch.from_numpy(document.for_teacher.input_ids) for document in documents]
         if record.kind == "exact" and not self._lm_head_checked:  # students will rebuild the logits from the states
             self.backbone.check_lm_head(input_ids[0][:16])
             self._lm_head_checked = True
@@ -128,7 +116,7 @@ class TransformersScorer:
 
     def _shrink(self, batch: Sequence[Tokenized]) -> None:
         """Halve the batch size after `batch` ran out of memory."""
-        tokens = sum(len(document.input_ids) for document in batch)
+        tokens = sum(_lengths(batch))
         if len(batch) == 1:
             raise CachepipeError(
                 f"Out of memory on {batch[0].source} alone ({tokens} tokens). Give the teacher more room with "
@@ -137,3 +125,7 @@ class TransformersScorer:
         self.batch_tokens = max(1, tokens // 2)
         torch.cuda.empty_cache()
         log.warning("Out of memory on %d tokens; going on with batches of %d.", tokens, self.batch_tokens)
+
+
+def _lengths(documents: Sequence[Tokenized]) -> list[int]:
+    return [len(document.for_teacher.input_ids) for document in documents]

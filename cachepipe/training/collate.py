@@ -14,6 +14,7 @@ from torch import Tensor
 from cachepipe.background import map_ahead
 from cachepipe.cache.reader import Entry, Packed, load_packed
 from cachepipe.cache.states import StoredStates, StoredTargets
+from cachepipe.documents import Tokenized
 from cachepipe.targets import Targets
 from cachepipe.training.sampler import Example
 
@@ -47,6 +48,7 @@ class MicroBatch:
     input_ids: list[Tensor]
     groups: list[LossGroup]
     sources: list[str]  # each document's `Document.source`, for messages
+    teacher_views: list[Tokenized | None] = field(default_factory=list)  # each document's, if the collator reads them
 
     @property
     def loss_tokens(self) -> int:
@@ -74,6 +76,7 @@ class Collator:
     device: torch.device | None = None  # for a GPU, states are read into pinned memory
     skipped: Collection[str] = ()  # the names of documents to leave out
     met: set[str] = field(default_factory=set)  # those of them that have come up
+    reads_teacher_views: bool = False
 
     def __call__(self, examples: Sequence[Example]) -> list[MicroBatch]:
         if self.skipped:
@@ -99,7 +102,7 @@ class Collator:
 
     def _pack(self, examples: list[Example]) -> MicroBatch:
         input_ids: list[Tensor] = []
-        groups, sources, start = [], [], 0
+        groups, sources, views, start = [], [], [], 0
         kind = attrgetter("caches", "on_policy")
         for (caches, on_policy), run in groupby(sorted(examples, key=kind), key=kind):
             members = list(run)
@@ -119,8 +122,9 @@ class Collator:
             groups.append(LossGroup(start + positions, packed.input_ids[label_positions], teachers, on_policy))
             input_ids += packed.input_ids.split(lengths)
             sources += packed.sources
+            views += [each.entries[0].teacher_view() for each in members if self.reads_teacher_views]
             start += len(packed.input_ids)
-        return MicroBatch(input_ids, groups, sources)
+        return MicroBatch(input_ids, groups, sources, views)
 
     def _load(self, cache: int, entries: Sequence[Entry]) -> Packed:
         on_gpu = self.device is not None and self.device.type == "cuda"

@@ -55,7 +55,9 @@ def test_a_rerun_does_only_the_missing_units(job, cached, monkeypatch):
     for path in (job["out"] / "manifest.json", commits(job)[2]):
         path.unlink()
     scored, original = [], TransformersScorer.score
-    monkeypatch.setattr(TransformersScorer, "score", lambda self, texts: scored.extend(texts) or original(self, texts))
+    monkeypatch.setattr(
+        TransformersScorer, "score", lambda self, texts, _: scored.extend(texts) or original(self, texts)
+    )
     run("cache", **job | {"unit_rows": None})
     assert [text.source for text in scored] == [f"rows.jsonl:{line}" for line in range(13, 19)]
     assert contents(job["out"]) == contents(cached())
@@ -177,7 +179,7 @@ def test_a_worker_is_never_more_than_two_units_ahead_of_its_commits(job, monkeyp
     ahead, score, create = [], TransformersScorer.score, LocalStore.create
     job["unit_rows"] = 2
 
-    def counting(self, documents):
+    def counting(self, documents, _):
         ahead.append(len(ahead) + 1 - len(commits(job)))
         return score(self, documents)
 

@@ -20,11 +20,11 @@ Result = TypeVar("Result")
 TOKEN_VARIABLE = "CACHEPIPE_TOKEN"
 
 
-def bearer_token() -> str | None:
-    """Return the token in CACHEPIPE_TOKEN, or None if there is none."""
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+def bearer_token(variable: str = TOKEN_VARIABLE) -> str | None:
+    """Return the token in an environment variable, or None if there is none."""
+    token = os.environ.get(variable, "").strip()
     if not (token.isascii() and token.isprintable()):
-        raise InputError(f"{TOKEN_VARIABLE} must be one line of printable ASCII.")
+        raise InputError(f"{variable} must be one line of printable ASCII.")
     return token or None
 
 

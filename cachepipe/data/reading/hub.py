@@ -63,7 +63,7 @@ class HubStream:
         self._buffer: list[dict[str, Any]] = []  # the raw rows just before the cursor
         if not self.read(0, 1):
             raise InputError(f"{parser.location} has no rows. Check its config and split.")
-        parser.check_reply_field()
+        parser.check_named_fields()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cursor": None, "_buffer": []}

@@ -123,7 +123,7 @@ class JsonLinesFile:
 
     def finish(self) -> str:
         """Check what only the whole file can show, and return the hash of all its bytes."""
-        self._parser.check_reply_field()
+        self._parser.check_named_fields()
         self._parser.warnings_left = 0  # `add` has warned about the bad rows
 
         def hash_file() -> str:

@@ -16,7 +16,7 @@ from cachepipe.data.reading.raw_rows import (
     refuse_media,
     without_nulls,
 )
-from cachepipe.data.rows import Message, ToolCall, list_fields
+from cachepipe.data.rows import Chat, Message, ToolCall, list_fields
 
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _CALL_ROLES = ("function_call", "tool_call")
@@ -58,6 +58,23 @@ def read_messages(items: object, name: str) -> list[Message]:
             message = replace(message, extras={"name": unanswered.popleft(), **message.extras})
         messages.append(message)
     return messages
+
+
+def chat_fields(chat: Chat) -> dict[str, Any]:
+    """Write a chat as the fields of a row, which read back as the same chat."""
+
+    def call_fields(call: ToolCall) -> dict[str, Any]:
+        fields = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return fields if call.id is None else fields | {"id": call.id}
+
+    def message_fields(message: Message) -> dict[str, Any]:
+        optional = {"reasoning_content": message.reasoning, "tool_calls": list(map(call_fields, message.tool_calls))}
+        fields = {"role": message.role, "content": None if message.null else message.content, **message.extras}
+        return (
+            fields | {key: value for key, value in optional.items() if value} | ({} if message.learn else {"weight": 0})
+        )
+
+    return {"messages": list(map(message_fields, chat.messages))} | ({"tools": chat.tools} if chat.tools else {})
 
 
 def is_message_list(value: object) -> bool:

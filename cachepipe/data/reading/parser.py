@@ -3,6 +3,7 @@
 A shape is one of the usual layouts of training data, such as `messages`, ShareGPT or Alpaca.
 """
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -59,21 +60,23 @@ class RowParser:
     names: FieldNames
     skip_bad_rows: bool
     cells_are_text: bool = False  # true for CSV and TSV
+    context_field: str | None = None
     warnings_left: int = MAX_WARNINGS
-    seen_fields: dict[str, None] = field(default_factory=dict)  # an ordered set, for `check_reply_field`
+    seen_fields: dict[str, None] = field(default_factory=dict)  # an ordered set, for `check_named_fields`
 
     def rules(self) -> tuple[object, ...]:
         """The settings that decide what a row becomes."""
-        return self.names.named(), self.skip_bad_rows
+        return self.names.named(), self.skip_bad_rows, *filter(None, [self.context_field])
 
     def parse(self, number: int, raw_row: RawRow) -> Row:
         """Parse one row. A broken one raises InputError, or with `skip_bad_rows` becomes a `Skipped` row."""
         try:
             if isinstance(raw_row, BadRowError):
                 raise raw_row
-            content = read_content(raw_row, self.names, cells_are_text=self.cells_are_text)
+            context, others = _take_context(raw_row, self.context_field) if self.context_field else ("", raw_row)
+            content = read_content(others, self.names, cells_are_text=self.cells_are_text)
             self._note_fields(raw_row)
-            return Row(self.source, number, tuple(raw_row), content, self.file)
+            return Row(self.source, number, tuple(raw_row), content, self.file, context)
         except (BadRowError, RecursionError) as error:
             problem = f"{self.location}:{number}: {error if isinstance(error, BadRowError) else too_deep_error()}."
             if self.cells_are_text and "no field" in problem:
@@ -85,25 +88,36 @@ class RowParser:
             log.warning("Skipping %s%s", problem, "" if self.warnings_left else " Further ones will only be counted.")
         return Row(self.source, number, (), Skipped("bad_row"), self.file)
 
-    def check_reply_field(self) -> None:
-        """Raise InputError if no row parsed so far has the field that `reply_field` names.
+    def check_named_fields(self) -> None:
+        """Raise InputError if no row parsed so far has the field that `reply_field` or `context_field` names.
 
-        Any one row may lack its reply, so a misspelt name shows only in the whole file. A file with just one field
-        holds bare prompts, which is fine.
+        Any one row may lack these, so a misspelt name shows only in the whole file. A file with just one field may hold
+        bare prompts, and so needs no reply.
         """
-        reply, seen = self.names.reply_field, self.seen_fields
-        if reply is not None and len(seen) > 1 and reply.casefold() not in {name.strip().casefold() for name in seen}:
-            raise InputError(
-                f"{self.location}: no row has the field {reply!r}; fields found: {list_fields(seen)}. "
-                "Correct data.reply_field."
-            )
+        seen = {name.strip().casefold() for name in self.seen_fields}
+        named = {"reply_field": len(seen) > 1 and self.names.reply_field, "teacher_context_field": self.context_field}
+        for key, name in named.items():
+            if name and seen and name.casefold() not in seen:
+                raise InputError(
+                    f"{self.location}: no row has the field {name!r}; fields found: {list_fields(self.seen_fields)}. "
+                    f"Correct data.{key}."
+                )
 
     def _note_fields(self, raw_row: dict[str, Any]) -> None:
-        """Remember a row's field names. To bound memory, only the reply field is added past _MAX_SEEN_FIELDS."""
-        if self.names.reply_field is not None and len(self.seen_fields) < _MAX_SEEN_FIELDS:
-            self.seen_fields.update(dict.fromkeys(raw_row))
-        elif self.names.reply_field in raw_row:
-            self.seen_fields[self.names.reply_field] = None
+        """Remember a row's field names. To bound memory, only the named ones are added past _MAX_SEEN_FIELDS."""
+        if named := [name for name in (self.names.reply_field, self.context_field) if name]:
+            is_full = len(self.seen_fields) >= _MAX_SEEN_FIELDS
+            self.seen_fields.update(dict.fromkeys(raw_row.keys() & named if is_full else raw_row))
+
+
+def _take_context(raw_row: dict[str, Any], name: str) -> tuple[str, dict[str, Any]]:
+    """Return a row's text for the teacher, and the row without it, if a shape would show that field to the student."""
+    value = _field_value(raw_row, lowercase_keys(raw_row), name)
+    if isinstance(value, int | float):  # an answer is often a number, and pandas writes a missing value as NaN
+        value = None if value != value else json.dumps(value)
+    if name.lower() in ("system", "input"):
+        raw_row = {key: each for key, each in raw_row.items() if key.lower() != name.lower()}
+    return read_text(value, name), raw_row
 
 
 def read_content(raw_row: Mapping[str, Any], names: FieldNames, *, cells_are_text: bool = False) -> Content:

@@ -57,7 +57,7 @@ class SourceOpener:
         source, name, files = self._settings.sources[index], self._names[index], self._files[index]
         if on_hub(source):
             _refuse_settings(source, ("format", "delimiter", "quoting", "text_rows"), "on a Hub data set")
-            parser = RowParser(name, "", name, self._settings.field_names(source), self._settings.skip_bad_rows)
+            parser = self._parser(name, "", name, self._settings.field_names(source))
             is_set = "retry_seconds" in self._storage.model_fields_set
             seconds = self._storage.retry_seconds if is_set else _HUB_RETRY_SECONDS
             stream = HubStream(source, parser, pinned=self._pinned, retry_seconds=seconds)
@@ -88,8 +88,7 @@ class SourceOpener:
         source, (size, stamp) = self._settings.sources[index], file.version
         file_format = format_of(file, source)
         names = FieldNames() if file_format == "text" else self._settings.field_names(source)
-        skip_bad_rows, cells_are_text = self._settings.skip_bad_rows, file_format in ("csv", "tsv")
-        parser = RowParser(self._names[index], file.name, file.location, names, skip_bad_rows, cells_are_text)
+        parser = self._parser(self._names[index], file.name, file.location, names, file_format in ("csv", "tsv"))
         folder = self._folder if stamp else None
         if folder and file.filesystem.local:
             stamp = file.filesystem.retrying(partial(file_stamp, Path(file.path)), file.location)
@@ -98,6 +97,12 @@ class SourceOpener:
                 return JsonLinesFile(Path(file.path), size, parser, folder, stamp)
         key = stamp, file_format, source.model_dump(exclude={"path", "weight"})
         return FileToCopy(partial(_read_with_retries, file, source), size, parser, folder, key)
+
+    def _parser(
+        self, source: str, file: str, location: str, names: FieldNames, cells_are_text: bool = False
+    ) -> RowParser:
+        data = self._settings
+        return RowParser(source, file, location, names, data.skip_bad_rows, cells_are_text, data.teacher_context_field)
 
 
 class _RowLimit:

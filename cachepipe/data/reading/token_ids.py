@@ -1,13 +1,16 @@
 """Read and check a row that is already token ids."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cachepipe.data.reading.messages import read_messages, read_tools
 from cachepipe.data.reading.raw_rows import BadRowError, decode_json_list
-from cachepipe.data.rows import Tokens, list_fields
+from cachepipe.data.rows import Chat, Text, Tokens, list_fields
 
 IGNORED_LABEL = -100
 
@@ -21,7 +24,22 @@ def read_tokens(raw_row: Mapping[str, Any]) -> Tokens:
     split = raw_row.get("split")
     if split not in (None, "train", "eval"):
         raise BadRowError(f"`split` is {split!r:.40}. Use 'train' or 'eval', or leave it out")
-    return Tokens(input_ids[unpadded], _loss_mask(raw_row, input_ids, unpadded), split, sampled="origin" in raw_row)
+    tokens = Tokens(input_ids[unpadded], _loss_mask(raw_row, input_ids, unpadded), split)
+    if "origin" not in raw_row:
+        return tokens
+    is_prompt_and_reply = (
+        len(tokens.prompt_ids()) + tokens.loss_mask.sum() == len(tokens.input_ids) and tokens.loss_mask[-1:].all()
+    )
+    original = _original(raw_row) if is_prompt_and_reply else None
+    return replace(tokens, sampled=True, original=original, unfinished=raw_row.get("finish_reason") == "length")
+
+
+def _original(raw_row: Mapping[str, Any]) -> Text | Chat | None:
+    """Read the chat or the text that `sample` keeps beside the ids. Another tool's fields may be anything."""
+    with suppress(BadRowError):
+        if messages := read_messages(decode_json_list(raw_row.get("messages"), "messages"), "messages"):
+            return Chat(tuple(messages), read_tools(raw_row.get("tools"), bare_functions=False))
+    return Text(text) if isinstance(text := raw_row.get("text"), str) else None
 
 
 def _unpadded_slice(raw_row: Mapping[str, Any], length: int) -> slice:

@@ -92,7 +92,7 @@ def _copy_rows(numbered_rows: NumberedRows, parser: RowParser, file: IO[bytes]) 
             index[column].append(value)
         index["rows"] += len(block)
     file.flush()
-    parser.check_reply_field()
+    parser.check_named_fields()
     return index | {"fingerprint": content_hash.hexdigest()}
 
 

@@ -67,6 +67,7 @@ class Renderer:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: RenderSettings) -> None:
         self._tokenizer = tokenizer
         self._settings = settings
+        self._teacher_positions = settings.max_length  # more, if the teacher gets context of its own
         self._logged_reasons: set[str] = set()
         self._templates: dict[str, ChatTemplate] = {}
         self._turn_finders: dict[str, TurnFinder] = {}
@@ -116,6 +117,22 @@ class Renderer:
         split = prompt_split_of(row.content, self._settings.eval_fraction)
         return Tokenized(input_ids, np.zeros(len(input_ids), dtype=np.bool_), split, row.location)
 
+    def prompt_to_answer(self, row: Row, max_new_tokens: int) -> Tokenized | str:
+        """Return a prompt that leaves room for a reply, or the reason to drop the row. Plain text is continued."""
+        if isinstance(row.content, Text):
+            rendered = self.render([row])
+            prompt = rendered.documents[0] if rendered.documents else next(iter(rendered.dropped), "no_prompt")
+            if "windowed" in rendered.altered:
+                return "prompt_too_long"
+        else:
+            prompt = self.prompt(row)
+        if isinstance(prompt, str):
+            return prompt
+        if (room := self._settings.max_length - len(prompt.input_ids)) <= 0:
+            return "prompt_too_long"
+        fits = len(prompt.for_teacher.input_ids) + min(room, max_new_tokens) <= self._teacher_positions
+        return prompt if fits else "teacher_context_too_long"
+
     def probe_chats(self) -> list[Tokens]:
         """Render a few small chats, which between them show every way in which the template ends a turn."""
         question, reply = Message("user", "Probe"), Message("assistant", "Probe")
@@ -146,7 +163,11 @@ class Renderer:
                 texts[index] = row.content.text
             elif isinstance(row.content, Tokens):
                 self._check_ids(row, row.content)
-                outcomes[index] = self._cut(row.content.input_ids, row.content.loss_mask, set())
+                outcomes[index] = self._cut(
+                    row.content.input_ids,
+                    row.content.loss_mask,
+                    {"unfinished_reply"} if row.content.unfinished else set(),
+                )
             elif isinstance(row.content, Chat):
                 try:
                     self._require_learnable(row, row.content)
@@ -156,7 +177,8 @@ class Renderer:
                         chats[index] = self._mask_chat(row, row.content)
                 except UnusableChatError as error:
                     outcomes[index] = self._drop(row, error)
-        outcomes.update(zip(texts, self._tokenize_texts(list(texts.values())), strict=True))
+        windows = [self._window_length(rows[index]) for index in texts]
+        outcomes.update(zip(texts, self._tokenize_texts(list(texts.values()), windows), strict=True))
         outcomes.update(zip(chats, self._tokenize_chats(list(chats.values())), strict=True))
         return [outcomes[index] for index in range(len(rows))]
 
@@ -170,14 +192,19 @@ class Renderer:
             return None
         return "too_few_characters" if content.characters < self._settings.min_characters else None
 
-    def _tokenize_texts(self, texts: list[str]) -> list[_Outcome]:
-        """Tokenise plain texts together, and split each into windows."""
+    def _window_length(self, row: Row) -> int:
+        return self._settings.max_length
+
+    def _tokenize_texts(self, texts: list[str], windows: list[int]) -> list[_Outcome]:
+        """Tokenise plain texts together, and split each into windows of its length."""
         if not texts:
             return []
         encoded = self._encode(texts, add_special_tokens=True)
-        return [self._split_into_windows(np.array(ids, dtype=np.int64)) for ids in encoded["input_ids"]]
+        return list(
+            map(self._split_into_windows, (np.array(ids, dtype=np.int64) for ids in encoded["input_ids"]), windows)
+        )
 
-    def _split_into_windows(self, input_ids: NDArray[np.int64]) -> _Outcome:
+    def _split_into_windows(self, input_ids: NDArray[np.int64], max_length: int) -> _Outcome:
         """Split a text into documents of at most `max_length`, in which every token but its first is learned once.
 
         Each window starts with one token that is only read. That is BOS if the text starts with it, because a model
@@ -185,8 +212,8 @@ class Renderer:
         """
         has_bos = len(input_ids) > 0 and input_ids[0] == self._bos_id
         windows = []
-        for start in range(0, max(len(input_ids) - 1, 1), self._settings.max_length - 1):
-            window = input_ids[start : start + self._settings.max_length].copy()
+        for start in range(0, max(len(input_ids) - 1, 1), max_length - 1):
+            window = input_ids[start : start + max_length].copy()
             if has_bos:
                 window[0] = input_ids[0]
             windows.append(Tokens(window, loss_mask=np.arange(len(window)) > 0))

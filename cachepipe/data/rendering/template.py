@@ -69,6 +69,7 @@ class ChatTemplate:
         self._omits_null_content = True  # try it: some templates fail on a message without content
         self._omits_null_content = self.renders([question, call], "Probe43")
         self._developer_as_system = not self.renders([Message("developer", "Probe44"), question], "Probe44")
+        self.writes_system = self.renders([Message("system", "Probe44"), question], "Probe44")
         # Templates write tool schemas into the system turn, often with separate code for a chat that has its own.
         exchange = [question, Message("assistant", "Probe45")]
         self._writes_tools = self.renders(exchange, "locate", _PROBE_TOOLS)

@@ -1,0 +1,47 @@
+"""Find a model in a server's list, by the folder or Hub id from which the server loaded it."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cachepipe.errors import InputError
+from cachepipe.models.loading import ModelSource
+
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/(\w+)/?$")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def find_card(cards: list[dict[str, Any]], source: ModelSource, served_name: str | None, server: str) -> dict[str, Any]:
+    """Return the model's entry of `/v1/models`. An entry's `id` is an alias, and counts only as `served_name`."""
+    for card in cards:
+        if card["id"] == served_name if served_name else _is_source(str(card.get("root") or card["id"]), source):
+            return card
+    listed = ", ".join(f"{card['id']!r} from {card.get('root') or card['id']!r}" for card in cards[:5]) or "no model"
+    if served_name:
+        raise InputError(f"{server} has no model called {served_name!r}. It serves {listed}.")
+    raise InputError(
+        f"{server} serves {listed}, and not {source.name}. Start it with that model. If it is the same model under "
+        "another name, set teacher.served_name to the name that it is served as."
+    )
+
+
+def _is_source(root: str, source: ModelSource) -> bool:
+    path = Path(root)
+    if source.folder and path.is_absolute() and (path / "config.json").is_file():  # both are here, so look inside
+        return path.resolve() == source.folder or replace(source, name=root).fingerprint == source.fingerprint
+    if not source.folder and (snapshot := _SNAPSHOT.search(root)) and snapshot[2] != source.revision:
+        return False
+    theirs, ours = _hub_id(root), _hub_id(str(source.folder)) if source.folder else source.name
+    if theirs and ours:
+        return theirs.casefold() == ours.casefold()
+    if theirs or ours:  # a folder is taken for the Hub model after which it is named
+        return root == source.name or Path(theirs or root).name.casefold() == Path(ours or source.name).name.casefold()
+    return root in (source.name, str(source.folder))
+
+
+def _hub_id(name: str) -> str | None:
+    """The Hub id that a name is, or whose downloaded snapshot it is."""
+    if snapshot := _SNAPSHOT.search(name):
+        return snapshot[1].replace("--", "/")
+    return name if _HUB_ID.fullmatch(name) else None

@@ -1,0 +1,195 @@
+"""A vLLM or SGLang server as an `Engine`. Both take token ids, so nothing is tokenised twice."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachepipe.background import DaemonPool
+from cachepipe.config.teacher import TeacherSettings
+from cachepipe.engines.base import EngineError, Sampling, require_echo
+from cachepipe.engines.connection import Connection, RefusedError
+from cachepipe.engines.logprobs import Capture, sglang_capture, vllm_capture
+from cachepipe.engines.served_model import find_card
+from cachepipe.errors import CachepipeError, InputError, first_line
+from cachepipe.liveness import note_progress
+from cachepipe.models.generation import Ids
+from cachepipe.models.loading import ModelSource
+from cachepipe.signals import StoppedError, stop_requested
+
+Result = TypeVar("Result")
+POOLING_FLAGS = """--runner pooling --convert embed --pooler-config '{"task": "token_embed"}'"""
+# A server fills in what a request leaves out from the model's own defaults.
+_NO_OTHER_RULES = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+
+class Server:
+    """A server that has been found to serve the model of `source`. `kind` is "vllm" or "sglang".
+
+    Up to `requests` are in flight at once. States travel in `dtype`.
+    """
+
+    def __init__(
+        self, source: ModelSource, settings: TeacherSettings, requests: int = 1, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self._connection = connection = Connection(str(settings.server), settings.server_timeout)
+        self.name, self._dtype, self._source = connection.name, dtype, source
+
+        def look_up(request: Callable[[str], tuple[object, bytes]]) -> dict[str, Any]:
+            with self._readable():
+                cards = json.loads(request("/v1/models")[1])["data"]
+                if other := {str(card.get("owned_by")) for card in cards} - {"vllm", "sglang"}:
+                    raise InputError(f"{self.name} is run by {min(other)!r:.40}. Give one of vLLM or SGLang.")
+                return find_card(cards, source, settings.served_name, self.name)
+
+        card = look_up(connection.request)
+        self.kind: str = card["owned_by"]
+        self.max_length: int | None = card.get("max_model_len")
+        self._model: str = card["id"]
+
+        def require_same() -> None:
+            if look_up(connection.request_once).get("root") != card.get("root"):
+                raise EngineError(f"{self.name} came back with another model than {source.name}. Start it with that.")
+
+        connection.after_failure = require_same
+        self._pool = DaemonPool(requests)
+
+    def version(self) -> str | None:
+        """Ask the server for its version. A gateway in front of it may not pass that on."""
+        with suppress(RefusedError), self._readable():
+            return str(self._json("/version" if self.kind == "vllm" else "/server_info")["version"])
+        return None
+
+    def gives_states(self) -> bool:
+        """Whether this is a pooling server. Any other gives replies and log-probabilities."""
+        try:
+            return self.kind == "vllm" and bool(self._states([np.zeros(2, np.int64)]))
+        except RefusedError as error:
+            if error.status == 404:
+                return False
+            raise InputError(f"{error}\nStart it with {POOLING_FLAGS}.") from None
+
+    def states(self, texts: Sequence[Ids]) -> Callable[[], list[Tensor]]:
+        return self._start(partial(self._states, texts))
+
+    def logprobs(self, texts: Sequence[Ids], top_k: int) -> Callable[[], list[Capture]]:
+        """The likeliest tokens after each token but the last. A row may also list the text's own."""
+        return self._start(partial(self._vllm_logprobs if self.kind == "vllm" else self._sglang_logprobs, texts, top_k))
+
+    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Ids]:
+        return self._start(partial(self._vllm_reply if self.kind == "vllm" else self._sglang_reply, prompt, sampling))
+
+    def close(self) -> None:
+        self._connection.closed = True
+        self._pool.close()
+
+    def _states(self, texts: Sequence[Ids]) -> list[Tensor]:
+        body = {"model": self._model, "input": [text.tolist() for text in texts], "add_special_tokens": False}
+        body |= {"task": "token_embed", "use_activation": False, "encoding_format": "bytes", "endianness": "little"}
+        headers, data = self._connection.request("/pooling", body | {"embed_dtype": str(self._dtype).split(".")[1]})
+        with self._readable():
+            metadata = json.loads(headers["metadata"])
+            values = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            items = sorted(metadata["data"], key=lambda item: item["index"])
+            if (ran := metadata["usage"]["prompt_tokens"]) != sum(map(len, texts)):
+                raise EngineError(
+                    f"{self.name} was sent {sum(map(len, texts))} tokens, and ran {ran}. Check its flags."
+                )
+            return [values[item["start"] : item["end"]].view(self._dtype).view(item["shape"]) for item in items]
+
+    def _vllm_logprobs(self, texts: Sequence[Ids], top_k: int) -> list[Capture]:
+        choices = self._completions([text.tolist() for text in texts], max_tokens=1, prompt_logprobs=top_k)
+        for text, choice in zip(texts, self._one_each(choices, texts), strict=True):
+            require_echo(self.name, text, choice["prompt_token_ids"])
+        try:
+            return [vllm_capture(choice) for choice in choices]
+        except InputError as error:
+            raise ValueError(str(error).partition(". ")[0]) from None
+
+    def _vllm_reply(self, prompt: Ids, sampling: Sampling) -> Ids:
+        rules = _rules(sampling) | {"max_tokens": sampling.max_new_tokens, "seed": sampling.seed}
+        try:
+            (choice,) = self._completions([prompt.tolist()], **rules)
+        except RefusedError as error:
+            if error.status == 404 and self.gives_states():
+                raise InputError(f"{self.name} is a pooling server, and cannot sample. Start a plain one.") from None
+            raise
+        require_echo(self.name, prompt, choice["prompt_token_ids"])
+        return self._finished(choice["token_ids"], choice["finish_reason"])
+
+    def _completions(self, prompts: list[list[int]], **options: Any) -> list[dict[str, Any]]:
+        body = {"model": self._model, "prompt": prompts, "add_special_tokens": False, "return_token_ids": True}
+        return sorted(self._json("/v1/completions", body | options)["choices"], key=lambda choice: choice["index"])
+
+    def _sglang_logprobs(self, texts: Sequence[Ids], top_k: int) -> list[Capture]:
+        body = {"input_ids": [text.tolist() for text in texts], "sampling_params": {"max_new_tokens": 0}}
+        answers = self._json(
+            "/generate", body | {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": top_k}
+        )
+        last_id = self._source.config.get_text_config(decoder=True).vocab_size - 1
+        captures = []
+        for text, answer in zip(texts, self._one_each(answers, texts), strict=True):
+            echoed = [item[1] for item in answer["meta_info"]["input_token_logprobs"]]
+            require_echo(self.name, np.where(text < last_id, text, 0), echoed)  # it writes the very last id as 0
+            captures.append(sglang_capture(text, answer["meta_info"]))
+        return captures
+
+    def _sglang_reply(self, prompt: Ids, sampling: Sampling) -> Ids:
+        rules = _rules(sampling) | {"max_new_tokens": sampling.max_new_tokens, "sampling_seed": sampling.seed}
+        answer = self._json("/generate", {"input_ids": prompt.tolist(), "sampling_params": rules})
+        if (ran := answer["meta_info"]["prompt_tokens"]) != len(prompt):
+            raise EngineError(f"{self.name} was sent {len(prompt)} tokens, and ran {ran}. Check its flags.")
+        return self._finished(answer["output_ids"], answer["meta_info"]["finish_reason"]["type"])
+
+    def _finished(self, reply: list[int], reason: str) -> Ids:
+        if reason not in ("stop", "length"):
+            raise EngineError(f"{self.name} gave up on a reply ({reason!s:.40}). Run again to resume.")
+        return np.array(reply, np.int64)
+
+    def _one_each(self, answers: list[Any], texts: Sequence[Ids]) -> list[Any]:
+        if len(answers) != len(texts):
+            raise EngineError(f"{self.name} was sent {len(texts)} texts, and answered {len(answers)}. Check its log.")
+        return answers
+
+    def _json(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        return json.loads(self._connection.request(route, body)[1])
+
+    def _start(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        future = self._pool.submit(work)
+
+        def result() -> Result:
+            while not wait([future], 0.5).done:
+                note_progress()  # the connection has its own limit on silence
+                if stop_requested():
+                    raise StoppedError
+            if stop_requested() and future.exception():
+                raise StoppedError
+            with self._readable():
+                return future.result()
+
+        return result
+
+    @contextmanager
+    def _readable(self) -> Iterator[None]:
+        """Turn any error from picking an answer apart into one that names the server."""
+        try:
+            yield
+        except CachepipeError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error).rstrip(".")
+            raise EngineError(
+                f"{self.name} sent an answer that is short or malformed ({self._connection.without_key(cause)}). "
+                "Check that the URL is that of vLLM or SGLang itself."
+            ) from None
+
+
+def _rules(sampling: Sampling) -> dict[str, Any]:
+    own = {"temperature": sampling.temperature, "top_p": sampling.top_p, "stop_token_ids": list(sampling.eos_ids)}
+    return own | _NO_OTHER_RULES

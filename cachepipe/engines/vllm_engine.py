@@ -1,0 +1,215 @@
+"""vLLM as a library. It is imported only here, and only when an engine starts."""
+
+import atexit
+import dataclasses
+import difflib
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cachepipe.config.teacher import TeacherSettings
+from cachepipe.engines import vllm_taps
+from cachepipe.engines.base import EngineError, Sampling, require_echo
+from cachepipe.errors import InputError, first_line, missing_extra
+from cachepipe.liveness import note_progress
+from cachepipe.models.devices import compute_dtype
+from cachepipe.models.generation import Ids
+from cachepipe.models.loading import ModelSource
+from cachepipe.signals import StoppedError, stop_requested
+
+_DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+_MOST_GPU_SHARE = 0.92  # vLLM's own default
+_WORKING_BYTES = 3 * 2**30  # on the first GPU, for our logits and for vLLM's own CUDA context
+# With these, vLLM's processes would try to join the launcher's group instead of forming their own.
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+_QUIET = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_NO_USAGE_STATS": "1"}
+
+
+def vllm_version() -> str:
+    """Return the version that is installed, or say how to install one."""
+    try:
+        return version("vllm")
+    except PackageNotFoundError:
+        raise missing_extra("vllm", extra="vllm") from None
+
+
+def precision(settings: TeacherSettings, device: torch.device) -> str:
+    """Name what the engine will compute in, such as "bf16", or "bf16 with fp8" if it quantises while it loads."""
+    dtype = str(settings.vllm.get("dtype") or _vllm_dtype(settings, device))
+    quantized = [f"{settings.vllm['quantization']}"] if settings.vllm.get("quantization") else []
+    return " with ".join([_DTYPE_NAMES.get(dtype, dtype), *quantized])
+
+
+class VllmEngine:
+    """An `Engine` on one or more of this machine's devices.
+
+    With `taps`, it is a pooling engine, and gives the states that enter those blocks beside the final ones. With None
+    it generates. Requests join the engine's queue at once. By default vLLM works through that in a process of its own,
+    so it goes on while we use an earlier result.
+    """
+
+    name = "vLLM"
+
+    def __init__(
+        self, source: ModelSource, settings: TeacherSettings, devices: list[torch.device], taps: Sequence[int] | None
+    ) -> None:
+        vllm_version()
+        with _starting():
+            import vllm
+
+            _require_known(settings, [field.name for field in dataclasses.fields(vllm.EngineArgs)])
+            arguments = engine_arguments(source, settings, devices, taps)
+            if taps is not None:
+                arguments["pooler_config"] = vllm.config.PoolerConfig(task="token_embed", use_activation=False)
+            try:
+                self._engine = vllm.LLM(**arguments).llm_engine
+            except Exception as error:
+                cause = " ".join(str(error).split())[:600].rstrip(".") or type(error).__name__
+                raise EngineError(
+                    f"vLLM cannot start {source.name}: {cause}. See its log above. "
+                    "--set teacher.vllm.KEY=VALUE passes it any argument."
+                ) from error
+        self._vllm = vllm
+        self._numbers = count()
+        self._waiting: dict[str, list[Any]] = {}  # a request's id -> the place for its output
+        self.max_length: int = self._engine.model_config.max_model_len
+        atexit.register(self.close)
+
+    def states(self, texts: Sequence[Ids]) -> Callable[[], list[Tensor]]:
+        options = self._vllm.PoolingParams(task="token_embed", use_activation=False)
+        pending = [self._submit(text, options) for text in texts]
+        return lambda: [wait().outputs.data for wait in pending]
+
+    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Ids]:
+        options = self._vllm.SamplingParams(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            max_tokens=sampling.max_new_tokens,
+            stop_token_ids=list(sampling.eos_ids),
+            seed=sampling.seed,
+            detokenize=False,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        )
+        wait = self._submit(prompt, options)
+
+        def ids() -> Ids:
+            (output,) = wait().outputs
+            if output.finish_reason not in ("stop", "length"):
+                raise EngineError(f"vLLM gave up on a reply ({output.finish_reason}). Run again to resume.")
+            return np.array(output.token_ids, np.int64)
+
+        return ids
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if self._engine is not None:
+            self._engine.engine_core.shutdown()
+            self._engine = None
+            gc.collect()
+
+    def _submit(self, input_ids: Ids, options: Any) -> Callable[[], Any]:
+        request_id = str(next(self._numbers))
+        place = self._waiting[request_id] = []
+        with _explained():
+            self._engine.add_request(request_id, self._vllm.inputs.tokens_input(input_ids.tolist()), options)
+
+        def wait() -> Any:
+            while not place:
+                self._step()
+            require_echo(self.name, input_ids, place[0].prompt_token_ids)
+            return place[0]
+
+        return wait
+
+    def _step(self) -> None:
+        """Wait for the engine's next outputs, and put each in its request's place."""
+        if stop_requested():
+            raise StoppedError
+        with _explained():
+            outputs = self._engine.step()
+        note_progress()
+        for output in outputs:
+            if output.finished:
+                self._waiting.pop(output.request_id).append(output)
+
+
+def engine_arguments(
+    source: ModelSource, settings: TeacherSettings, devices: list[torch.device], taps: Sequence[int] | None
+) -> dict[str, Any]:
+    """Return the arguments of `vllm.LLM`: ours, and over them the user's. Call it once our lm_head is on its GPU."""
+    given: dict[str, Any] = dict(settings.vllm)
+    if source.adapter_base:
+        raise InputError(f"{source.name} is an adapter. For an engine, merge it with peft's merge_and_unload first.")
+    ours: dict[str, Any] = {
+        "model": str(source.folder or source.name),
+        "revision": source.revision,
+        "tokenizer": source.settings.tokenizer,
+        "trust_remote_code": source.settings.trust_remote_code,
+        "dtype": _vllm_dtype(settings, devices[0]),
+        "max_model_len": -1,  # the most that fits
+        "generation_config": "vllm",  # and not the model's own sampling defaults
+        "use_tqdm_on_load": False,
+    }
+    if devices[0].type == "cuda":
+        if len(set(devices)) < settings.span:
+            raise InputError(f"vLLM is to span {settings.span} GPUs, and this process has {len(set(devices))}.")
+        free, total = torch.cuda.mem_get_info(devices[0])
+        ours["gpu_memory_utilization"] = round(min(_MOST_GPU_SHARE, (free - _WORKING_BYTES) / total), 3)
+        ours["device_ids"] = [device.index for device in devices]
+        ours["tensor_parallel_size"] = len(devices) // given.get("pipeline_parallel_size", 1)
+    if taps is not None:
+        # Every token's state is wanted, so a cached prefix would save nothing. States come in fp32 unless told.
+        ours |= {"runner": "pooling", "convert": "embed", "enable_prefix_caching": False}
+        given["hf_overrides"] = {"head_dtype": "model"} | given.get("hf_overrides", {})
+    if taps:
+        if "worker_extension_cls" in given:
+            raise InputError("--hidden needs teacher.vllm.worker_extension_cls for itself. Leave one of them out.")
+        ours |= {"worker_extension_cls": f"{vllm_taps.__name__}.Taps", "enforce_eager": True}
+        given["additional_config"] = given.get("additional_config", {}) | {vllm_taps.SETTING: list(taps)}
+    return ours | given
+
+
+def _vllm_dtype(settings: TeacherSettings, device: torch.device) -> str:
+    return str(compute_dtype(settings.dtype, device)).removeprefix("torch.")
+
+
+def _require_known(settings: TeacherSettings, known: list[str]) -> None:
+    for key in settings.vllm.keys() - known:
+        (nearest,) = difflib.get_close_matches(key, known, n=1, cutoff=0)
+        raise InputError(f"teacher.vllm.{key} is not an argument of vLLM's engine. Did you mean {nearest}?")
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Set what vLLM's processes inherit: no launcher's variables, and no way to print into the command's result."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_LAUNCHER_VARIABLES)}
+    os.environ.update(_QUIET | dict(os.environ))
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        os.environ.update(hidden)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if stop_requested():  # the signal has reached vLLM's own process too
+            raise StoppedError from None
+        raise EngineError(f"vLLM failed: {first_line(error).rstrip('.')}. Run again to resume.") from error

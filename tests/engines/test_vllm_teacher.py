@@ -1,0 +1,93 @@
+"""`--engine vllm`: the real vLLM in our process, against transformers."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+import cachepipe
+from tests import tiny
+from tests.commands import finish, run, wait_until
+from tests.engines.engines import start_with_vllm
+from tests.engines.teachers import PROMPTS, SMOLLM, TEACHERS, assert_greedy, assert_is_the_teachers
+
+pytestmark = pytest.mark.engines
+OWN_PROCESS = ["VLLM_ENABLE_V1_MULTIPROCESSING=1"]  # as vLLM runs by default
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "granite", SMOLLM])
+def test_the_teacher_is_its_own_best_student(name, saved, data, tmp_path):
+    teacher = saved(name, **TEACHERS[name]) if name in TEACHERS else name
+    kinds = {"qwen3_moe": {"tail": "bucket"}, "gemma2": {"exact": True, "hidden": "final"}}
+    finish(
+        start_with_vllm("cache", teacher=teacher, data=data, out=tmp_path / "cache", unit_rows=5, **kinds.get(name, {}))
+    )
+    assert_is_the_teachers(tmp_path / "cache", teacher, name)
+    summary = run("inspect", tmp_path / "cache")
+    assert summary["engine"] == "vllm" and summary["engine_version"].startswith("0.")
+
+
+def test_hidden_states_are_those_of_transformers(saved, data, cached, tmp_path):
+    teacher, flags = saved(**TEACHERS["llama"]), {"hidden": "final,1,embed,0", "set": {"cache.hidden_dtype": "fp32"}}
+    ran = start_with_vllm("cache", teacher=teacher, data=data, out=tmp_path / "cache", variables=OWN_PROCESS, **flags)
+    assert json.loads(finish(ran).out)["documents"] == 24
+    found, expected = cachepipe.open_cache(tmp_path / "cache"), cachepipe.open_cache(cached(teacher, **flags))
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.hidden, theirs.hidden, rtol=1e-3, atol=1e-2)
+    assert torch.equal(found.embeddings(), expected.embeddings())
+    assert torch.equal(found.lm_head().weight, expected.lm_head().weight)
+
+
+def test_a_model_that_offers_no_layers_is_refused(saved, data, tmp_path):
+    teacher = saved("gpt2", hidden_size=128)
+    ran = finish(start_with_vllm("cache", teacher=teacher, data=data, out=tmp_path / "cache", hidden="0"), code=2)
+    assert "does not offer this model's layers" in ran.err and not (tmp_path / "cache/plan.json").exists()
+
+
+def test_a_killed_run_leaves_no_engine_behind_and_resumes(saved, tmp_path):
+    teacher, rows, out = saved(**TEACHERS["llama"]), tiny.rows(400), tmp_path / "cache"
+    job = {"teacher": teacher, "data": tiny.write_rows(tmp_path / "rows.jsonl", rows), "out": out, "unit_rows": 4}
+    process = start_with_vllm("cache", variables=OWN_PROCESS, **job)
+    wait_until(lambda: len(list(out.glob("commits/*.json"))) >= 3, process, seconds=400)
+    children = psutil.Process(process.pid).children(recursive=True)
+    os.kill(process.pid, signal.SIGKILL)
+    try:
+        assert children
+        wait_until(lambda: all(not each.is_running() or each.status() == "zombie" for each in children), seconds=30)
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+    kept = {path: path.read_bytes() for path in out.glob("commits/*.json")}
+    assert len(kept) < 100 and "Resuming" in finish(start_with_vllm("cache", **job)).err
+    assert all(path.read_bytes() == data for path, data in kept.items())
+    assert [each.source for each in cachepipe.open_cache(out)] == [f"rows.jsonl:{n + 1}" for n in range(400)]
+    assert_is_the_teachers(out, teacher, "llama")
+    assert "teacher.engine was" in run("cache", code=2, **job).err
+
+
+def test_greedy_replies_are_the_models_own(saved, tmp_path):
+    teacher, out = saved(**TEACHERS["llama"]), tmp_path / "answers.jsonl"
+    data = tiny.write_rows(tmp_path / "prompts.jsonl", PROMPTS)
+    finish(
+        start_with_vllm("sample", teacher=teacher, data=data, out=out, temperature=0, max_new_tokens=6, batch_size=1)
+    )
+    assert_greedy(out, teacher, tmp_path)
+
+
+def test_rounds_learn_what_they_do_from_transformers(saved, tmp_path):
+    job = {"teacher": saved(**TEACHERS["llama"]), "student": saved(seed=1), "rounds": 2, "prompts": 3, "lr": 1e-3}
+    job |= {"data": tiny.write_rows(tmp_path / "prompts.jsonl", PROMPTS), "max_new_tokens": 4, "eval_fraction": 0.4}
+    job |= {"set": {"teacher.system_prompt": "Be brief.", "cache.exact_dtype": "fp32"}}
+    found, expected = (
+        finish(start_with_vllm("rounds", out=tmp_path / "a", **job)),
+        run("rounds", out=tmp_path / "b", **job),
+    )
+    assert found["eval_after"]["forward_kl"] == pytest.approx(expected["eval_after"]["forward_kl"], rel=1e-3)
+
+
+def test_a_misspelt_argument_is_named(saved, data, tmp_path):
+    job = {"teacher": saved(), "data": data, "out": tmp_path / "cache", "set": {"teacher.vllm.max_model_length": 9}}
+    assert "Did you mean max_model_len?" in finish(start_with_vllm("cache", **job), code=2).err
