@@ -104,7 +104,8 @@ class Server:
             return [values[item["start"] : item["end"]].view(self._dtype).view(item["shape"]) for item in items]
 
     def _vllm_logprobs(self, texts: Sequence[Ids], top_k: int) -> list[Capture]:
-        choices = self._completions([text.tolist() for text in texts], max_tokens=1, prompt_logprobs=top_k)
+        options = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": top_k}  # it must write one token
+        choices = self._completions([text.tolist() for text in texts], **options | _NO_OTHER_RULES)
         for text, choice in zip(texts, self._one_each(choices, texts), strict=True):
             require_echo(self.name, text, choice["prompt_token_ids"])
         try:

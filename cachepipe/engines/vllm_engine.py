@@ -5,11 +5,13 @@ import dataclasses
 import difflib
 import gc
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
+from multiprocessing import active_children
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,12 @@ _MOST_GPU_SHARE = 0.92  # vLLM's own default
 _WORKING_BYTES = 3 * 2**30  # on the first GPU, for our logits and for vLLM's own CUDA context
 # With these, vLLM's processes would try to join the launcher's group instead of forming their own.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
-_QUIET = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_NO_USAGE_STATS": "1"}
+_DEFAULT_VARIABLES = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 
 
 def vllm_version() -> str:
@@ -63,6 +70,7 @@ class VllmEngine:
         self, source: ModelSource, settings: TeacherSettings, devices: list[torch.device], taps: Sequence[int] | None
     ) -> None:
         vllm_version()
+        others = active_children()
         with _starting():
             import vllm
 
@@ -79,6 +87,7 @@ class VllmEngine:
                     "--set teacher.vllm.KEY=VALUE passes it any argument."
                 ) from error
         self._vllm = vllm
+        self._reaper = _reaper([child.pid for child in active_children() if child not in others and child.pid])
         self._numbers = count()
         self._waiting: dict[str, list[Any]] = {}  # a request's id -> the place for its output
         self.max_length: int = self._engine.model_config.max_model_len
@@ -113,6 +122,8 @@ class VllmEngine:
         atexit.unregister(self.close)
         if self._engine is not None:
             self._engine.engine_core.shutdown()
+            self._reaper.kill()
+            self._reaper.communicate()
             self._engine = None
             gc.collect()
 
@@ -188,11 +199,18 @@ def _require_known(settings: TeacherSettings, known: list[str]) -> None:
         raise InputError(f"teacher.vllm.{key} is not an argument of vLLM's engine. Did you mean {nearest}?")
 
 
+def _reaper(pids: list[int]) -> subprocess.Popen[bytes]:
+    """Start a process that kills these as soon as we are gone. vLLM's own would outlive a kill, and keep the GPUs."""
+    words = ["sh", "-c", 'read -r _; kill -9 "$@"', "reaper", *map(str, pids)]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+
+
 @contextmanager
 def _starting() -> Iterator[None]:
     """Set what vLLM's processes inherit: no launcher's variables, and no way to print into the command's result."""
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_LAUNCHER_VARIABLES)}
-    os.environ.update(_QUIET | dict(os.environ))
+    os.environ.update(_DEFAULT_VARIABLES | dict(os.environ))
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)

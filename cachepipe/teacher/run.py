@@ -86,16 +86,17 @@ def _write_units(job: CacheJob) -> None:
 
 
 def run_worker(job: CacheJob, tokens_left: int | None, tokens_done: Any, index: int) -> None:
-    """Load the teacher, then render, score and commit one missing unit after another.
+    """Load the teacher, and do one worker's work with it.
 
     `index` numbers the worker within its node. `tokens_done` is an array that the node's workers share, with a count
     for each, for the progress bar.
     """
     with closing(job.teacher.load(job.plan.identity, job.placement.workers[index])) as scorer:
-        _score_units(job, scorer, tokens_left, tokens_done, index)
+        score_units(job, scorer, tokens_left, tokens_done, index)
 
 
-def _score_units(job: CacheJob, scorer: Scorer, tokens_left: int | None, tokens_done: Any, index: int) -> None:
+def score_units(job: CacheJob, scorer: Scorer, tokens_left: int | None, tokens_done: Any, index: int) -> None:
+    """Render, score and commit one missing unit after another."""
     devices = job.placement.workers[index]
     # The plan is written only now, so that a teacher that fails to load leaves --out free for other settings.
     ledger = adopt_plan(job.store, job.plan, unit_rows=job.recipe.cache.unit_rows)

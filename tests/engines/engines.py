@@ -90,12 +90,20 @@ def start_with_vllm(command, *, variables=(), set=None, **flags):
 class VllmServer:
     """`vllm serve`, which can be killed and started again on the same port."""
 
-    def __init__(self, model, *flags):
-        self.port, self._words = free_port(), [model, *flags]
+    def __init__(self, model, *flags, variables=()):
+        self.port, self._words, self._variables = free_port(), [model, *flags], variables
         self.url = f"http://127.0.0.1:{self.port}"
 
     def __enter__(self):
-        words = [*vllm_python(), "-m", "vllm.entrypoints.cli.main", "serve", *self._words, "--dtype", "float32"]
+        words = [
+            *vllm_python(*self._variables),
+            "-m",
+            "vllm.entrypoints.cli.main",
+            "serve",
+            *self._words,
+            "--dtype",
+            "float32",
+        ]
         words += ["--host", "127.0.0.1", "--port", str(self.port), "--max-model-len", "512", "--enforce-eager"]
         words += [f"--{key}={ON_A_CPU[key]}" for key in ("kv_cache_memory_bytes", "gpu_memory_utilization")]
         with tempfile.TemporaryFile("w+") as log:

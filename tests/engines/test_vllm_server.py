@@ -36,7 +36,8 @@ def generating(teacher, tmp_path_factory):
     """It serves a copy, whose own sampling defaults must not apply."""
     copy = shutil.copytree(teacher, tmp_path_factory.mktemp("served") / "copy")
     (copy / "generation_config.json").write_text('{"eos_token_id": 2, "top_k": 1, "repetition_penalty": 5.0}')
-    with VllmServer(copy) as server:
+    # The newer runner's top-p and penalties are Triton kernels, which fail in its interpreter.
+    with VllmServer(copy, variables=["VLLM_USE_V2_MODEL_RUNNER=0"]) as server:
         yield server
 
 
@@ -208,7 +209,9 @@ def test_log_probabilities_give_the_buckets_of_transformers(generating, job, cac
     expected = contents(cached(job["teacher"], tail="bucket", top_k=20))
     for ours, theirs in zip(contents(job["out"]), expected, strict=True):
         assert ours[:4] == theirs[:4]
-        torch.testing.assert_close(ours[4], theirs[4], rtol=0.04, atol=1e-3)  # one step of the codec
+        torch.testing.assert_close(
+            torch.tensor(ours[4]), torch.tensor(theirs[4]), rtol=0.04, atol=1e-3
+        )  # one step of the codec
 
 
 @pytest.mark.parametrize(
@@ -247,7 +250,7 @@ def test_sampling_follows_our_settings_alone(generating, pooling, job, tmp_path)
         "max_new_tokens": 6,
     }
     assert "pooling server" in run("sample", server=pooling.url, out=tmp_path / "none.jsonl", code=2, **flags).err
-    flags["server"] = generating.url
+    flags |= {"server": generating.url, "set": {"teacher.server_timeout": 60}}
     run("sample", out=tmp_path / "narrow.jsonl", top_p=1e-6, **flags)
     assert_greedy(tmp_path / "narrow.jsonl", job["teacher"], tmp_path)
     for name in ("first", "again"):

@@ -66,7 +66,9 @@ def test_sglang_gives_the_buckets_of_transformers(saved, tmp_path):
     run("cache", out=tmp_path / "local", tail="bucket", **job)
     for ours, theirs in zip(contents(tmp_path / "served"), contents(tmp_path / "local"), strict=True):
         assert ours[:4] == theirs[:4]
-        torch.testing.assert_close(ours[4], theirs[4], rtol=0.04, atol=1e-4)  # one step of the codec
+        torch.testing.assert_close(
+            torch.tensor(ours[4]), torch.tensor(theirs[4]), rtol=0.04, atol=1e-4
+        )  # one step of the codec
     assert run("inspect", tmp_path / "served")["engine_version"] == "0.5.23"
     assert "already done" in run("cache", out=tmp_path / "served", server=url, **job).err
 
