@@ -64,7 +64,7 @@ def llama_server(model):
 
 
 def vllm_python(*variables):
-    """The words that start Python in vLLM's environment. `variables`, as "NAME=value", override those of env.sh."""
+    """The words that start Python in vLLM's environment. `variables` are words for `env`, and override env.sh."""
     return [
         "bash",
         "-c",

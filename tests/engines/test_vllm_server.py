@@ -36,8 +36,10 @@ def generating(teacher, tmp_path_factory):
     """It serves a copy, whose own sampling defaults must not apply."""
     copy = shutil.copytree(teacher, tmp_path_factory.mktemp("served") / "copy")
     (copy / "generation_config.json").write_text('{"eos_token_id": 2, "top_k": 1, "repetition_penalty": 5.0}')
-    # The newer runner's top-p and penalties are Triton kernels, which fail in its interpreter.
-    with VllmServer(copy, variables=["VLLM_USE_V2_MODEL_RUNNER=0"]) as server:
+    # vLLM's top-p kernel fails in Triton's interpreter, so this one has the older runner and plain torch.
+    with VllmServer(
+        copy, variables=["-uCUDA_VISIBLE_DEVICES", "-uTRITON_INTERPRET", "VLLM_USE_V2_MODEL_RUNNER=0"]
+    ) as server:
         yield server
 
 
