@@ -65,6 +65,8 @@ def measure(options, folder):
             "logprobs": lambda: generating.generate(prompts, asking, use_tqdm=False),
         }
         seconds = harness.interleaved(contenders, options.device, options.repeats)
+        for engine in (pooling, generating):
+            engine.llm_engine.engine_core.shutdown()
     tokens = sum(len(prompt["prompt_token_ids"]) for prompt in prompts)
     note = f"{tokens / statistics.median(seconds['ours']):.0f} tokens/s, on {tokens} tokens"
     to_bare, to_logprobs = (harness.ratios(seconds[name], seconds["ours"]) for name in ("bare", "logprobs"))

@@ -4,10 +4,12 @@ import json
 import shutil
 import time
 import urllib.request
+from pathlib import Path
 from urllib.error import HTTPError
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 
 import cachepipe
 from tests import tiny
@@ -85,7 +87,9 @@ def test_a_pooling_server_gives_every_kind_of_target_and_the_key_stays_secret(fl
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "granite", SMOLLM])
 def test_other_teachers_are_their_own_best_students(name, saved, job):
     job["teacher"] = saved(name, **TEACHERS[name]) if name in TEACHERS else name
-    with VllmServer(job["teacher"], *POOLING) as server:
+    # vLLM asks the Hub in two ways which commit is the newest, and a mirror's answers may differ.
+    pinned = [] if name in TEACHERS else ["--revision", Path(hf_hub_download(name, "config.json")).parent.name]
+    with VllmServer(job["teacher"], *POOLING, *pinned) as server:
         run("cache", server=server.url, **job)
     assert_is_the_teachers(job["out"], job["teacher"], f"{name}, through a server")
     assert "already done" in run("cache", server=server.url, **job).err
