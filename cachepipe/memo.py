@@ -19,6 +19,7 @@ from cachepipe.version import VERSION
 
 WORTHWHILE_BYTES = 2**23  # less than this is read again sooner than it is looked up
 _UNUSED_SECONDS = 14 * 24 * 3600
+_PREFIX = "cachepipe-"  # the folder may hold a user's own files too
 
 
 class Memo:
@@ -26,7 +27,7 @@ class Memo:
 
     def __init__(self, folder: Path | None, *key: object) -> None:
         name = xxhash.xxh3_128_hexdigest(json.dumps([VERSION, os.getuid(), key], default=str).encode())
-        self.path = folder and folder / f"{name}.json"
+        self.path = folder and folder / f"{_PREFIX}{name}.json"
 
     def load(self) -> Any:
         """Return the result, or None if there is none. Another user's does not count, since it could be forged."""
@@ -82,7 +83,7 @@ def file_stamp(path: Path) -> tuple[str, int, int, int]:
 
 def remove_unused(folder: Path) -> None:
     """Delete the results, and the files beside them, that nothing has used for two weeks."""
-    for path in folder.glob("?" * 32 + ".*"):
+    for path in folder.glob(_PREFIX + "[0-9a-f]" * 32 + ".*"):
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
                 path.unlink()

@@ -50,11 +50,14 @@ def logits_buffer(rows: int, vocab_size: int, like: Tensor) -> Tensor:
     """An empty [rows, vocab_size] tensor with padding between its rows.
 
     Each row starts on a cache line, which cuBLAS and Triton need for wide loads. Rows are an odd number of lines
-    apart, since a round stride makes a CPU's matrix products 10% slower.
+    apart, since a round stride makes a CPU's matrix products 10% slower. The padding is zero: a CPU's bf16 products
+    read into it and multiply by 0, which would keep a NaN.
     """
     line = _CACHE_LINE // like.dtype.itemsize
     lines = -(-vocab_size // line) | 1
-    return like.new_empty(rows, lines * line)[:, :vocab_size]
+    padded = like.new_empty(rows, lines * line)
+    padded[:, vocab_size:] = 0
+    return padded[:, :vocab_size]
 
 
 def with_padding(rows: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cachepipe.tensors import chunk_rows, logits_buffer
+from cachepipe.tensors import chunk_rows, logits_buffer, with_padding
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
@@ -11,6 +11,11 @@ def test_rows_are_aligned_and_do_not_overlap(shape, dtype):
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     assert torch.equal(buffer.copy_(values), values) and buffer.dtype == dtype
     assert all(row.data_ptr() % 64 == 0 for row in buffer)
+
+
+def test_the_padding_is_zero_whatever_the_memory_held(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *shape: like.new_full(shape, torch.nan))
+    assert not with_padding(logits_buffer(3, 50, torch.zeros(1, dtype=torch.bfloat16)))[:, 50:].any()
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from cachepipe.durable import lock_file
 from cachepipe.errors import CachepipeError, DamagedCacheError
 
 _ABANDONED_SECONDS = 24 * 3600
+_CHECKSUM = "[0-9a-f]" * 32
 
 
 @contextmanager
@@ -61,12 +62,21 @@ def checked_path(store: Store, file: FileRecord, *, fresh: bool = False) -> Iter
 
 @cache
 def _own_folder(parent: Path) -> Path:
-    """Return this node's folder, after removing whatever beside it has not been used for a day."""
+    """Return this node's folder, after emptying those beside it that no node has used for a day.
+
+    `parent` may hold a user's own files too, so only copies are deleted. The first release kept those in `parent`.
+    """
     own = parent / f"node-{socket.gethostname()}"
-    for path in parent.glob("*"):
+    for folder in (parent, *parent.glob("node-*")):
         with suppress(OSError):
-            if path != own and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if folder != own and time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                for lock in folder.glob(f"{_CHECKSUM}.lock"):
+                    for path in (*folder.glob(f"{lock.stem}.*.part"), lock.with_suffix("")):
+                        _discard(path)
+                if (folder / "total.lock").exists():
+                    _discard(folder / "total")
+                if folder != parent:
+                    folder.rmdir()
     return own
 
 

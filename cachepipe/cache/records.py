@@ -69,6 +69,7 @@ class TeacherRecord(Origin):
     revision: str | None = None
     engine: str | None = None
     engine_version: str | None = None  # when the cache was begun
+    engine_changes: dict[str, JsonValue] = {}  # the engine's arguments that change what the model computes
 
 
 class TargetsRecord(Record):
@@ -129,6 +130,8 @@ class Identity(Record):
         fields["teacher"] = self.teacher and {"weights": self.teacher.fingerprint, "dtype": self.teacher.dtype}
         if self.teacher and self.teacher.engine not in (None, "transformers"):  # older plans name no engine
             fields["teacher"]["engine"] = self.teacher.engine
+        if self.teacher and self.teacher.engine_changes:
+            fields["teacher"]["vllm"] = self.teacher.engine_changes
         fields["tokenizer"] = self.tokenizer.fingerprint
         fields["sources"] = {f"{index}.content": source.fingerprint for index, source in enumerate(self.sources)}
         fields["hidden"] = {layer: states.codec for layer, states in self.hidden.items()}

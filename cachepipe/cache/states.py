@@ -47,7 +47,8 @@ def encode_states(
         return [{"": narrowed(states, record).contiguous()} for states in documents]
     if device is not None and device.type == "cuda":
         # On a stream of its own, it does not wait for the batches that the teacher has queued.
-        with suppress(torch.OutOfMemoryError), torch.cuda.stream(_side_stream(device)):
+        # The writer's thread must choose the GPU too, or leaving the stream would open a context on the first one.
+        with suppress(torch.OutOfMemoryError), torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
             return _encode_int8(documents, device)
     return _encode_int8(documents, torch.device("cpu"))
 

@@ -286,12 +286,13 @@ def _planned(plan: dict[str, Any]) -> Outcome:
         guessed = "" if cache["complete"] else " (not finished, so guessed from its first unit)"
         read = f"{cache['passes']:.3g} passes, {size_text(cache['bytes_to_read'])} to read"
         rows[f"cache {number}" if len(plan["caches"]) > 1 else "cache"] = f"{read}: {cache['location']}{guessed}"
+    memory_advice = plan["advice"] and f"Less than a tenth of the memory stays free. {plan['advice']}"
     rows |= {
         "checkpoint": size_text(plan["checkpoint_bytes"]),
         "disk": f"up to {size_text(plan['disk_bytes'])}, with {size_text(plan['free_bytes'])} free",
         "peak memory": f"{'about' if plan['memory_traced'] else 'roughly'} {size_text(plan['peak_memory_bytes'])} on "
         f"each device ({parts})",
-        "fits": "yes" if plan["fits"] else f"no, with a tenth kept free. {plan['advice']}",
+        "fits": "yes" if plan["fits"] else " ".join(filter(None, ("no.", plan["disk_advice"], memory_advice))),
     }
     return Outcome(plan, table(rows))
 

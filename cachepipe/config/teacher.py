@@ -14,6 +14,12 @@ Seed = Annotated[int, Field(ge=0, lt=2**62)]
 MAX_TOP_K = 4096
 ENGINE_KEYS = ("engine", "vllm", "server", "served_name", "server_timeout", "requests")
 _VLLM_SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
+# Those of vLLM's arguments, beside the dtype, that change what the model computes.
+_VLLM_MODEL_CHANGES = (
+    *("hf_overrides", "hf_config_path", "model_weights", "code_revision", "load_format", "disable_sliding_window"),
+    *("quantization", "quantization_config", "kv_cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
+    *("logits_processors", "override_generation_config"),
+)
 _OURS_IN_VLLM = {
     **{key: f"set teacher.{key}" for key in ("model", "revision", "tokenizer")},
     **dict.fromkeys(("runner", "convert", "pooler_config"), "the command chooses it"),
@@ -78,6 +84,11 @@ class TeacherSettings(ModelSettings):
     @property
     def runs_in(self) -> Literal["transformers", "vllm", "server"]:
         return "server" if self.server else self.engine
+
+    def engine_changes(self) -> dict[str, JsonValue]:
+        """The arguments with which vLLM computes something else than the stored model. A run resumes only with them."""
+        given = {key: self.vllm[key] for key in _VLLM_MODEL_CHANGES if key in self.vllm and self.runs_in == "vllm"}
+        return {key: value for key, value in given.items() if key != "load_format" or value == "dummy"}
 
     @field_validator("server")
     @classmethod

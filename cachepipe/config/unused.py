@@ -74,6 +74,7 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
         ("student.layout", command == "sample", "on `cachepipe sample`"),
         ("sample.seed", not recipe.sample.temperature, "at temperature 0"),
         ("sample.top_p", not recipe.sample.temperature, "at temperature 0"),
+        ("sample.samples", not recipe.sample.temperature, "at temperature 0, other than to repeat each reply"),
         *_engine_conditions(command, recipe),
     ]
 

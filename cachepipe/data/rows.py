@@ -80,6 +80,8 @@ class Tokens:
     sampled: bool = False  # a model wrote the reply, so the prompt alone decides the split
     original: Text | Chat | None = None  # what a sampled row says that its ids are
     unfinished: bool = False  # the model ran into its length limit
+    decoded: str | None = None  # what a sampled row says that its learned ids are
+    written_with_context: bool = False  # the model read context that these ids lack
 
     def prompt_ids(self) -> NDArray[np.int64]:
         """Return the ids before the last span of learned tokens, or all ids if none is learned."""

@@ -16,6 +16,7 @@ from cachepipe.errors import InputError, first_line
 from cachepipe.retries import is_transient, with_retries
 
 KEY_VARIABLES = ("CACHEPIPE_API_KEY", "VLLM_API_KEY")
+PAUSE_SECONDS = 2.0  # no server starts sooner
 
 
 class RefusedError(EngineError):
@@ -29,14 +30,15 @@ class RefusedError(EngineError):
 class Connection:
     """Sends requests to one server, from any thread. It may be down or silent for `seconds` at a time.
 
-    `after_failure` runs before a request that follows a lost connection, since another server may have taken its place.
+    `after_gap` runs before a request that follows a failure or a pause, since another server may have taken its place.
     """
 
     def __init__(self, url: str, seconds: float) -> None:
         self.url, self._seconds = url.rstrip("/").removesuffix("/v1"), seconds
         self.name = f"The server at {self.url}"
-        self.after_failure: Callable[[], object] = lambda: None
+        self.after_gap: Callable[[], object] = lambda: None
         self.closed = False
+        self._answered = time.monotonic()
         self._key = bearer_token(next(filter(os.environ.get, KEY_VARIABLES), KEY_VARIABLES[0]))
         self._mistyped_after: float | None = time.monotonic() + FIRST_CONTACT_SECONDS  # None once it has answered
 
@@ -48,8 +50,8 @@ class Connection:
             nonlocal tries
             if self.closed:
                 raise EngineError("The request is no longer wanted.")
-            if (tries := tries + 1) > 1:
-                self.after_failure()
+            if (tries := tries + 1) > 1 or time.monotonic() > self._answered + PAUSE_SECONDS:
+                self.after_gap()
             return self.request_once(route, body)
 
         return with_retries(attempt, what=f"get an answer from {self.url}", seconds=self._seconds)
@@ -60,7 +62,7 @@ class Connection:
             request.add_unredirected_header("Authorization", f"Bearer {self._key}")
         try:
             with urlopen(request, timeout=FIRST_CONTACT_SECONDS if self._mistyped_after else self._seconds) as response:
-                self._mistyped_after = None
+                self._mistyped_after, self._answered = None, time.monotonic()
                 return response.headers, response.read()
         except HTTPError as error:
             self._mistyped_after = None

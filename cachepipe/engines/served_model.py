@@ -28,15 +28,15 @@ def find_card(cards: list[dict[str, Any]], source: ModelSource, served_name: str
 
 def _is_source(root: str, source: ModelSource) -> bool:
     path = Path(root)
-    if source.folder and path.is_absolute() and (path / "config.json").is_file():  # both are here, so look inside
+    if source.folder and (path / "config.json").is_file():  # both are here, so look inside
         return path.resolve() == source.folder or replace(source, name=root).fingerprint == source.fingerprint
     if not source.folder and (snapshot := _SNAPSHOT.search(root)) and snapshot[2] != source.revision:
         return False
     theirs, ours = _hub_id(root), _hub_id(str(source.folder)) if source.folder else source.name
     if theirs and ours:
         return theirs.casefold() == ours.casefold()
-    if theirs or ours:  # a folder is taken for the Hub model after which it is named
-        return root == source.name or Path(theirs or root).name.casefold() == Path(ours or source.name).name.casefold()
+    if ours:  # the server's folder is taken for the Hub model after which it is named
+        return root == source.name or path.name.casefold() == Path(ours).name.casefold()
     return root in (source.name, str(source.folder))
 
 

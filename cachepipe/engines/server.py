@@ -57,7 +57,7 @@ class Server:
             if look_up(connection.request_once).get("root") != card.get("root"):
                 raise EngineError(f"{self.name} came back with another model than {source.name}. Start it with that.")
 
-        connection.after_failure = require_same
+        connection.after_gap = require_same
         self._pool = DaemonPool(requests)
 
     def version(self) -> str | None:

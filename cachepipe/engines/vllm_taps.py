@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 SETTING = "cachepipe_layers"  # in `additional_config`, which also keeps vLLM's compiled graphs apart
 
@@ -18,10 +19,18 @@ class Taps:
             load_model(*arguments, **options)
             model = self.get_model()
             if hasattr(model, "set_aux_hidden_state_layers"):  # otherwise the caller finds the states too narrow
-                model.set_aux_hidden_state_layers(tuple(self.vllm_config.additional_config[SETTING]))
+                model.set_aux_hidden_state_layers(taps := tuple(self.vllm_config.additional_config[SETTING]))
                 model.register_forward_hook(_side_by_side)
+                for name, module in model.named_modules():
+                    if name.endswith(tuple(f".layers.{tap}" for tap in taps)):
+                        module.register_forward_pre_hook(_on_copies, with_kwargs=True)
 
         self.load_model = load_and_tap
+
+
+def _on_copies(_: object, arguments: Any, options: Any) -> Any:
+    """Give a block copies of its inputs. vLLM may keep one as a layer's state, and a GPU's norm adds to it in place."""
+    return tree_map_only(torch.Tensor, torch.clone, (arguments, options))
 
 
 def _side_by_side(_: object, __: object, output: Any) -> Any:

@@ -44,7 +44,7 @@ class WeightPlacement:
             f"{size_text(self.disk_bytes)} of the teacher's {size_text(self.weight_bytes)} do not fit in memory. They "
             f"would be read from the disk for each batch, which takes {self.disk_bytes / _DISK_BYTES_PER_SECOND:.1f} s "
             f"at 2 GB/s, and a mixture of experts cannot run that way. Set teacher.devices_per_worker = "
-            f"{self.gpus_needed}, or raise teacher.device_memory or teacher.cpu_memory."
+            f"{self.gpus_needed} or more, or raise teacher.device_memory or teacher.cpu_memory."
         )
 
 
@@ -77,12 +77,18 @@ def place_weights(source: ModelSource, dtype: torch.dtype, limits: Limits) -> We
 
 def _bytes_by_place(model: Model, gpu_limits: list[int], cpu_limit: int | None) -> Counter[str]:
     limits: dict[Any, Any] = {**dict(enumerate(gpu_limits)), **({"cpu": cpu_limit} if cpu_limit else {})}
+    # It would warn of each GPU that is only planned.
+    logging.getLogger("accelerate.utils.modeling").addFilter(_is_not_about_absent_gpu)
     places = infer_auto_device_map(model, limits, no_split_module_classes=model._no_split_modules)
     placed: Counter[str] = Counter()
     for name, weight in model.named_parameters():
         place = next(place for module, place in places.items() if f"{name}.".startswith(f"{module}.") or not module)
         placed[place if place in ("cpu", "disk") else "gpu"] += weight.nbytes
     return placed
+
+
+def _is_not_about_absent_gpu(record: logging.LogRecord) -> bool:
+    return "is not available, available devices are" not in record.getMessage()
 
 
 def _quantized_bits(config: dict[str, Any]) -> int | None:

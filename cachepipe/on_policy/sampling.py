@@ -27,7 +27,10 @@ from cachepipe.student.build import student_source
 
 log = logging.getLogger(__name__)
 _BATCHES_A_SAVE = 4
-_OWN_FIELDS = ("input_ids", "loss_mask", "split", "origin", "decoded", "finish_reason", "messages", "tools", "text")
+_OWN_FIELDS = (
+    *("input_ids", "loss_mask", "split", "origin", "decoded", "finish_reason", "written_with_context"),
+    *("messages", "tools", "text"),
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> d
     }
     if system_prompt or (is_teacher and context_field):
         identity["teacher"] = {"sees_context": True, "system_prompt": system_prompt}
+    if engine_changes := recipe.teacher.engine_changes():
+        identity["vllm"] = engine_changes
     state = _earlier_state(out, partial, state_path, identity)
     if state and identity["student"] and "student" not in state["identity"]:
         log.warning("%s was begun with the student as it is stored, so it goes on with that.", out)
@@ -102,6 +107,7 @@ def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> d
                 document, is_finished = prompt.followed_by(reply), reply[-1] in replier.eos_ids
                 fields = _fields(row, document, tokenizer, is_finished=is_finished)
                 fields |= {"split": document.split} if with_split else {}
+                fields |= {"written_with_context": True} if prompt.teacher_view else {}
                 fields |= {context_field: row.context} if context_field else {}
                 counts.update(documents=1, bytes=file.write(json.dumps(fields, default=str).encode() + b"\n"))
                 counts.update(tokens=len(document.input_ids), loss_tokens=len(reply), unfinished=int(not is_finished))

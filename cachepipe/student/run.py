@@ -50,7 +50,7 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
     timeout = settings.follow_timeout if settings.follow and not dry_run else 0
     ledgers = [open_ledger(name, recipe.storage, timeout=timeout) for name in names]
     eval_ledger = open_ledger(recipe.eval.manifest, recipe.storage) if recipe.eval.manifest else None
-    if not settings.follow:
+    if not (settings.follow or dry_run):
         for ledger in ledgers:
             ledger.require_manifest()
     if eval_ledger:

@@ -114,9 +114,9 @@ def tokens_identity(tokenizer: Any, seed: int) -> Identity:
 
 
 def model_identity(
-    source: ModelSource, tokenizer: Any, cache: CacheSettings, sparse_codec: str, **ran: str | None
+    source: ModelSource, tokenizer: Any, cache: CacheSettings, sparse_codec: str, **ran: Any
 ) -> Identity:
-    """The identity of a model's cache, without its data. `ran` has the dtype, the engine and the engine's version."""
+    """The identity of a model's cache, without its data. `ran` has the dtype, and what is known of the engine."""
     base = tokens_identity(tokenizer, cache.seed)
     lm_head = lm_head_layer(source.meta_model)
     widths = layer_widths(source.meta_model, cache.hidden, role="teacher")

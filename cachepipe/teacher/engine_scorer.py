@@ -39,6 +39,8 @@ class _Request(NamedTuple):
 class EngineScorer(ABC):
     """A `Scorer` that sends documents ahead of the one that it waits for, and does so across units."""
 
+    _spare_positions = 0  # that the engine needs after a text
+
     def __init__(self, engine: Engine, identity: Identity, settings: TeacherSettings) -> None:
         self.engine, self.identity = engine, identity
         self._request_tokens = settings.batch_tokens or _REQUEST_TOKENS
@@ -76,10 +78,10 @@ class EngineScorer(ABC):
         texts = [document.for_teacher.input_ids for document in documents]
         require_known_ids(documents, self.identity.targets.vocab_size)
         for document, text in zip(documents, texts, strict=True):
-            if len(text) > (self.engine.max_length or len(text)):
+            if self.engine.max_length and len(text) > (limit := self.engine.max_length - self._spare_positions):
                 raise InputError(
                     f"{document.source} has {len(text)} tokens for the teacher, and the engine takes only "
-                    f"{self.engine.max_length}. Raise its max_model_len, and run again to resume."
+                    f"{limit}. Raise its max_model_len, and run again to resume."
                 )
         return _Request(sum(map(len, texts)), self._start(documents, texts))
 
@@ -186,6 +188,7 @@ class LogprobsScorer(EngineScorer):
     """Makes bucket targets from a server's prompt log-probabilities."""
 
     engine: Server
+    _spare_positions = 1  # for the token that a server would write
 
     def assets(self) -> tuple[None, None]:
         return None, None

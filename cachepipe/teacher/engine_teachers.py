@@ -35,7 +35,10 @@ class VllmTeacher:
 
     def identity(self, tokenizer: Any, cache: CacheSettings, device: torch.device, sparse_codec: str) -> Identity:
         ran = {"dtype": precision(self.settings, device), "engine": "vllm", "engine_version": vllm_version()}
-        return model_identity(self.source, tokenizer, cache, sparse_codec, **ran)
+        if set(cache.hidden) - {"final"} and self.settings.vllm.get("pipeline_parallel_size", 1) != 1:
+            raise InputError("With pipeline_parallel_size, vLLM gives only the final states. Use tensor_parallel_size.")
+        changes = self.settings.engine_changes()
+        return model_identity(self.source, tokenizer, cache, sparse_codec, engine_changes=changes, **ran)
 
     def placement(self, devices: list[torch.device], *, planned: bool) -> None:
         return None

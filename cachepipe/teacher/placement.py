@@ -1,5 +1,6 @@
 """Which of the nodes this is, and the devices of each of its workers."""
 
+import logging
 from dataclasses import astuple, dataclass
 
 import torch
@@ -8,6 +9,8 @@ from cachepipe.config.teacher import CacheSettings, TeacherSettings
 from cachepipe.errors import InputError
 from cachepipe.launcher import Launch, slurm_gpus_per_task, slurm_launch, torchrun_launch
 from cachepipe.models.devices import available_devices
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,5 +44,7 @@ def assign_devices(teacher: TeacherSettings, cache: CacheSettings, gpus: int | N
         said = "teacher.devices_per_worker is" if span == teacher.devices_per_worker else "vLLM's parallel sizes make"
         raise InputError(f"{said} {span}, and this process has {len(devices)} devices.")
     groups = [devices[start : start + span] for start in range(0, len(devices) - span + 1, span)]
+    if idle := len(devices) % span:
+        log.warning("%d of the %d GPUs stay idle, since each worker spans %d.", idle, len(devices), span)
     workers = cache.workers or (1 if teacher.server else len(groups))  # for a server, a worker runs only the lm_head
     return Placement(node, nodes, [groups[index % len(groups)] for index in range(workers)])

@@ -2,8 +2,9 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -22,6 +23,34 @@ _SMALL_MODEL = 10**9  # parameters
 _SMALLEST_MICRO_BATCH = 2048  # below it a GPU waits for the host to launch its kernels, so recomputation costs less
 _TOKENS_PER_SHUFFLE_UNIT = 8192  # a unit has about 32 times as many, so a window lasts about 32 steps
 _MOST_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    """The bytes of one checkpoint, of all that a run's folder may hold at once, and of the room that it has."""
+
+    checkpoint: int
+    total: int
+    free: int
+    held: int  # by the folder already
+
+    @classmethod
+    def of(cls, job: TrainJob, objective: Objective) -> "DiskUse":
+        # A checkpoint holds what trains, in fp32, and AdamW's two moments. One more exists while it is written, and wsd
+        # keeps the one from before its decay. So too there are best/, final/, and an export that is being written.
+        checkpoint = 3 * sum(weight.nbytes for weight in objective.parameters() if weight.requires_grad)
+        checkpoints = job.recipe.train.keep_checkpoints + 1 + (job.recipe.optimizer.schedule == "wsd")
+        total = checkpoints * checkpoint + 2 * 4 * objective.parameter_counts()["parameters"]
+        folder = job.folder.path
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        held = sum(path.lstat().st_size for path in folder.glob("checkpoints/step-*/*"))
+        return cls(checkpoint, total, shutil.disk_usage(existing).free, held)
+
+    def advice(self) -> str | None:
+        """Say what is lacking, or return None if nothing is."""
+        if (lacking := self.total - self.held - self.free) <= 0:
+            return None
+        return f"The disk lacks {size_text(lacking)}. Make room, choose another --out, or lower train.keep_checkpoints."
 
 
 def plan_run(job: TrainJob, objective: Objective, dist: DistContext) -> dict[str, Any]:
@@ -43,6 +72,8 @@ def plan_run(job: TrainJob, objective: Objective, dist: DistContext) -> dict[str
             *(size_text(estimate.total), size_text(estimate.available)),
             advice_to_fit(settings_that_fit(settings, memory, hardware), hardware),
         )
+    if advice := DiskUse.of(job, objective).advice():
+        log.warning("The run's checkpoints may not fit. %s", advice)
     return chosen
 
 

@@ -155,6 +155,8 @@ def _join(
         gc.freeze()
         with watchdog.running():
             result = work(dist)
+            # Not on failure: the others would then report a lost connection before this rank has told the cause.
+            dist.barrier()
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or "gloo" in first_line(error)):
             raise
@@ -164,8 +166,6 @@ def _join(
         ) from None
     finally:
         gc.unfreeze()
-    # Not on failure: the others would then report a lost connection before this rank has told the cause.
-    dist.barrier()
     distributed.destroy_process_group()
     return result
 

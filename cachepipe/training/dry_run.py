@@ -1,7 +1,6 @@
 """`cachepipe train --dry-run`: what a run will take, worked out from configs and counts alone."""
 
 import math
-import shutil
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from cachepipe.launcher import torchrun_launch
 from cachepipe.models.devices import PLANNED_GPU_BYTES, available_devices
 from cachepipe.training.collate import default_micro_batch_tokens
-from cachepipe.training.defaults import advice_to_fit, choose_defaults, settings_that_fit
+from cachepipe.training.defaults import DiskUse, advice_to_fit, choose_defaults, settings_that_fit
 from cachepipe.training.distributed import DistContext, local_world_size
 from cachepipe.training.hardware import Hardware
 from cachepipe.training.job import TrainJob
@@ -38,13 +37,8 @@ def dry_run(job: TrainJob, gpus: int | None) -> dict[str, Any]:
         }
         for ledger, times, read in zip(data.ledgers, passes, data.bytes_per_pass(objective.hidden_layers), strict=True)
     ]
-    # A checkpoint holds what trains, in fp32, and AdamW's two moments. One more exists while it is written, and wsd
-    # keeps the one from before its decay. So too there are best/, final/, and an export that is being written.
-    checkpoint = 3 * sum(weight.nbytes for weight in objective.parameters() if weight.requires_grad)
-    checkpoints = settings.keep_checkpoints + 1 + (job.recipe.optimizer.schedule == "wsd")
-    model = 4 * sizes["parameters"]
+    disk = DiskUse.of(job, objective)
     micro_batch = settings.micro_batch_tokens or default_micro_batch_tokens(hardware.device)
-    existing = next(path for path in (job.folder.path, *job.folder.path.parents) if path.exists())
     return {
         "dry_run": True,
         **sizes,
@@ -60,14 +54,15 @@ def dry_run(job: TrainJob, gpus: int | None) -> dict[str, Any]:
         "shuffle_units": settings.shuffle_units,
         "caches": caches,
         "bytes_to_read": sum(cache["bytes_to_read"] for cache in caches),
-        "checkpoint_bytes": checkpoint,
-        "disk_bytes": checkpoints * checkpoint + 2 * model,
-        "free_bytes": shutil.disk_usage(existing).free,
+        "checkpoint_bytes": disk.checkpoint,
+        "disk_bytes": disk.total,
+        "free_bytes": disk.free,
+        "disk_advice": disk.advice(),
         "peak_memory_bytes": estimate.total,
         "memory_parts": {name: round(size) for name, size in estimate.parts.items()},
         "memory_traced": estimate.traced,
         "device_memory_bytes": hardware.memory,
-        "fits": estimate.fits,
+        "fits": estimate.fits and not disk.advice(),
         "settings_to_fit": change and {f"train.{key}": value for key, value in change[0].items()},
         "ranks_to_fit": change and change[1],
         "advice": None if estimate.fits else advice_to_fit(change, hardware),

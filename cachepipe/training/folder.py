@@ -14,7 +14,7 @@ from cachepipe.config.recipe import Changes, Recipe, differences, load_recipe, r
 from cachepipe.config.student import LENGTHS, TrainSettings
 from cachepipe.durable import lock_file, replace_text
 from cachepipe.errors import InputError
-from cachepipe.launcher import slurm_step
+from cachepipe.launcher import Launch, slurm_launch, slurm_step
 
 log = logging.getLogger(__name__)
 RUN = "run.json"
@@ -239,14 +239,14 @@ class RunFolder:
         if (step := slurm_step()) is None:
             yield
             return
-        claim = self.path / f".slurm-{step}"
-        try:
-            claim.touch(exist_ok=False)
-        except FileExistsError:
+        claim, task = self.path / f".slurm-{step}", str((slurm_launch() or Launch()).rank)
+        with suppress(FileExistsError), claim.open("x") as file:
+            file.write(task)
+        if claim.read_text() != task:  # a task that was killed, and starts the run again, finds its own claim
             raise InputError(
                 f"srun has started several tasks that would each train alone in {self.path}. To train together, start "
                 "one task on each node, and torchrun in it, as pipelines/cluster.sbatch does."
-            ) from None
+            )
         try:
             yield
         finally:

@@ -14,22 +14,22 @@ from itertools import count
 from torch.distributed.distributed_c10d import Store
 
 from cachepipe.errors import CachepipeError
-from cachepipe.liveness import progress_mark
+from cachepipe.liveness import expects_progress, progress_mark
 from cachepipe.processes import abort
 
-_HANG_FACTOR = 3
+_HANG_FACTOR, _SLOW_HANG_FACTOR = 3, 15  # in a step or an evaluation, and anywhere else
 _ADVICE = "so the job ends. Run the same command to resume from the last checkpoint. train.rank_timeout sets the limit."
 
 
 class Watchdog:
-    """Ends this process after `seconds` of silence from any rank, or three times as long without progress on all."""
+    """Ends this process after `seconds` of silence from any rank, or some times as long without progress on all."""
 
     def __init__(self, store: Store, rank: int, world_size: int, *, seconds: float, on_cpu: bool) -> None:
         self._store, self._rank, self._seconds, self._on_cpu = store, rank, seconds, on_cpu
         self._keys = [f"heartbeat/{each}" for each in range(world_size)]
         self._interval = min(5, seconds / 8)
         self._beats = count()
-        self._heard = [["", "", "?"]] * world_size  # each rank's beat, progress and host
+        self._heard = [["", "", "0", "?"]] * world_size  # each rank's beat, progress, hang factor and host
         self._done = threading.Event()
         self._beat()
 
@@ -52,13 +52,15 @@ class Watchdog:
     def _beat(self) -> None:
         # On a CPU one backward pass may take minutes, so time spent computing is progress. A hung GPU spins a core.
         busy = int(time.process_time() / (self._seconds / 4)) if self._on_cpu else 0
-        self._store.set(self._keys[self._rank], f"{next(self._beats)} {progress_mark() + busy} {socket.gethostname()}")
+        factor = _HANG_FACTOR if expects_progress() else _SLOW_HANG_FACTOR
+        beat = f"{next(self._beats)} {progress_mark() + busy} {factor} {socket.gethostname()}"
+        self._store.set(self._keys[self._rank], beat)
 
     def _listen(self) -> None:
         while not self._done.is_set():
             with suppress(RuntimeError):  # a store that fails is silence
                 self._beat()
-                self._heard = [value.decode().split(" ", 2) for value in self._store.multi_get(self._keys)]
+                self._heard = [value.decode().split(" ", 3) for value in self._store.multi_get(self._keys)]
             self._done.wait(self._interval / 2)
 
     def _judge(self) -> None:
@@ -71,9 +73,9 @@ class Watchdog:
             ]
             stuck = (stuck + self._interval) * all(old[1] == new[1] for old, new in pairs)
             if max(silent) >= self._seconds:
-                lost = [f"{rank} on {before[rank][2]}" for rank, time in enumerate(silent) if time > self._seconds / 2]
+                lost = [f"{rank} on {before[rank][3]}" for rank, time in enumerate(silent) if time > self._seconds / 2]
                 who = f"rank {', '.join(lost[:8])}" if len(lost) < len(silent) else "any other rank"
                 abort(CachepipeError(f"Nothing has been heard from {who} for {self._seconds:g} s, {_ADVICE}"))
-            if stuck >= _HANG_FACTOR * self._seconds:
+            if stuck >= max(_HANG_FACTOR, *(int(each[2]) for each in before)) * self._seconds:
                 problem = f"No rank has made progress for {stuck:.0f} s, as when a GPU, the network or a disk hangs"
                 abort(CachepipeError(f"{problem}, {_ADVICE}"))

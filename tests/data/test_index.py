@@ -128,10 +128,12 @@ def test_copies_go_when_their_last_user_has_finished_or_after_two_weeks(large, s
     assert len(other.read(0, 200)) == 200
     del other
     gc.collect()
-    (old := folder / f"{'0' * 32}.copy").touch()
-    os.utime(old, (time.time() - 15 * 24 * 3600,) * 2)
+    for old in (folder / f"cachepipe-{'0' * 32}.copy", users := folder / f"{'0' * 32}.json"):
+        old.touch()
+        os.utime(old, (time.time() - 15 * 24 * 3600,) * 2)
     run("cache", out=tmp_path / "second", **job)
     assert not list(folder.glob("*.copy")) and contents(tmp_path / "first") == contents(tmp_path / "second")
+    assert users.exists()
 
 
 def test_a_piece_that_another_process_has_in_hand_is_left_to_it(large, parsed, tmp_path):

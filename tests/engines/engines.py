@@ -80,11 +80,11 @@ def in_vllm(model, **request):
     return _answer([*vllm_python(), HERE / "ask_vllm.py", model, json.dumps(request)], {"HF_HUB_OFFLINE": "1"})
 
 
-def start_with_vllm(command, *, variables=(), set=None, **flags):
+def start_with_vllm(command, *, variables=(), script=("-m", "cachepipe"), set=None, **flags):
     """Start a command of ours with `--engine vllm`."""
     words = arguments(command, engine="vllm", json=True, set={"teacher.vllm": ON_A_CPU} | (set or {}), **flags)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    return subprocess.Popen([*vllm_python(*variables), "-m", "cachepipe", *words], **pipes)
+    return subprocess.Popen([*vllm_python(*variables), *script, *words], **pipes)
 
 
 class VllmServer:

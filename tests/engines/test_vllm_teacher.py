@@ -16,6 +16,14 @@ from tests.engines.teachers import PROMPTS, SMOLLM, TEACHERS, assert_greedy, ass
 
 pytestmark = pytest.mark.engines
 OWN_PROCESS = ["VLLM_ENABLE_V1_MULTIPROCESSING=1"]  # as vLLM runs by default
+IN_PLACE_NORM = """
+from vllm.model_executor.layers.layernorm import RMSNorm
+forward = RMSNorm.forward
+def in_place(self, states, residual=None):
+    result = forward(self, states, residual)
+    return result if residual is None else (states.copy_(result[0]), residual.copy_(result[1]))
+RMSNorm.forward = in_place
+"""
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "granite", SMOLLM])
@@ -39,6 +47,15 @@ def test_hidden_states_are_those_of_transformers(saved, data, cached, tmp_path):
         torch.testing.assert_close(ours.hidden, theirs.hidden, rtol=1e-3, atol=1e-2)
     assert torch.equal(found.embeddings(), expected.embeddings())
     assert torch.equal(found.lm_head().weight, expected.lm_head().weight)
+
+
+def test_the_embeddings_survive_a_norm_that_works_in_place_as_on_a_gpu(saved, data, cached, tmp_path):
+    teacher, flags = saved(**TEACHERS["llama"]), {"hidden": "embed,0", "set": {"cache.hidden_dtype": "fp32"}}
+    script = ["-c", IN_PLACE_NORM + "from cachepipe.cli.main import main; main()"]
+    finish(start_with_vllm("cache", teacher=teacher, data=data, out=tmp_path / "cache", script=script, **flags))
+    found, expected = cachepipe.open_cache(tmp_path / "cache"), cachepipe.open_cache(cached(teacher, **flags))
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.hidden, theirs.hidden, rtol=1e-3, atol=1e-2)
 
 
 def test_a_model_that_offers_no_layers_is_refused(saved, data, tmp_path):

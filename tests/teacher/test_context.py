@@ -132,6 +132,25 @@ def test_the_teacher_writes_with_its_context_and_a_cache_scores_the_same_ids_wit
         assert torch.equal(document.targets.ids[:, 0].long(), document.input_ids[document.loss_mask])
 
 
+def test_replies_that_are_cached_otherwise_than_they_were_written_are_noticed(build, saved, tmp_path):
+    data, answers = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Why?"}]), tmp_path / "answers.jsonl"
+    run("sample", teacher=saved(), data=data, out=answers, temperature=0, max_new_tokens=8, set=PROMPT)
+    line = json.loads(answers.read_text())
+    assert build([line], PROMPT, "same")["altered"] == {"unfinished_reply": 1}
+    without = build([line], {}, "without")
+    assert without["altered"]["written_with_context"] == 1 and "context that the teacher now lacks" in without.err
+    edited = build([line | {"decoded": "Other words."}], PROMPT, "edited")
+    assert edited["altered"]["ids_are_other_text"] == 1 and "another tokenizer" in edited.err
+    (template := tmp_path / "template.jinja").write_text("Think. " + tiny.TEMPLATE)
+    assert "do not give the prompt" in build([line], PROMPT, chat_template=template, code=2).err
+
+
+def test_a_list_of_passages_is_joined(build, tmp_path):
+    build([{"messages": turns("Why?", "So."), "hint": ["One.", "Two."]}], BOTH | EXACT, exact=True)
+    longer = chat_ids(turns("Why?", "So.", system="Be brief.\n\nOne.\n\nTwo."))
+    assert_scored_on(cachepipe.open_cache(tmp_path / "cache")[0], longer, tiny.model())
+
+
 def test_a_model_has_something_to_learn_from_itself_only_with_context(saved, data, tmp_path):
     job = {"teacher": saved(), "student": saved(), "data": data, "rounds": 1, "prompts": 4, "max_new_tokens": 4}
     for name, settings in {"plain": {}, "told": PROMPT}.items():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from email.utils import formatdate
 from types import SimpleNamespace
 from urllib.error import HTTPError
@@ -11,12 +12,14 @@ import torch
 
 from cachepipe import InputError, retries
 from cachepipe.config.recipe import load_recipe
-from cachepipe.config.teacher import ModelSettings, TeacherSettings
+from cachepipe.config.teacher import CacheSettings, ModelSettings, TeacherSettings
 from cachepipe.engines import connection
 from cachepipe.engines.served_model import find_card
+from cachepipe.engines.server import Server
 from cachepipe.engines.vllm_engine import engine_arguments, precision
 from cachepipe.models.loading import ModelSource
 from cachepipe.shuffling import permutation
+from cachepipe.teacher import engine_teachers
 from cachepipe.teacher.placement import assign_devices
 from tests import tiny
 from tests.commands import contents, free_port, run
@@ -77,7 +80,7 @@ def test_a_document_that_the_server_cannot_take_stops_the_run_after_the_units_be
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "a" * length} for length in (20, 21, 120)])
     with sglang(saved()) as url:
         ran = run("cache", teacher=saved(), data=data, out=tmp_path / "cache", server=url, unit_rows=1, code=2)
-    assert "rows.jsonl:3 has 120 tokens for the teacher, and the engine takes only 99" in ran.err
+    assert "rows.jsonl:3 has 120 tokens for the teacher, and the engine takes only 98" in ran.err
     order = permutation(3, 0)
     assert {int(path.stem) for path in (tmp_path / "cache").glob("commits/*.json")} == set(order[: order.index(2)])
 
@@ -138,7 +141,7 @@ def test_an_engines_settings_without_one_are_warned_about(saved, data, tmp_path)
     assert all(f"teacher.{key} has no effect" in ran.err for key in ("vllm", "requests", "served_name"))
 
 
-def test_a_server_is_matched_by_what_it_loaded_and_not_by_its_alias(saved, tmp_path):
+def test_a_server_is_matched_by_what_it_loaded_and_not_by_its_alias(saved, tmp_path, monkeypatch):
     def serves(root, source, served_name=None):
         try:
             return bool(find_card([{"id": source.name, "root": root}], source, served_name, "It"))
@@ -146,12 +149,49 @@ def test_a_server_is_matched_by_what_it_loaded_and_not_by_its_alias(saved, tmp_p
             return False
 
     local = ModelSource(str(shutil.copytree(saved(), tmp_path / "Tiny-1B")), "teacher", ModelSettings())
-    assert all(serves(str(root), local) for root in (local.folder, saved(), "org/tiny-1b"))
-    assert not any(serves(str(root), local) for root in (saved(seed=1), "/elsewhere/Tiny-1B", "org/Tiny-1B-Base"))
+    assert all(serves(str(root), local) for root in (local.folder, saved()))
+    assert not any(serves(str(root), local) for root in (saved(seed=1), "/elsewhere/Tiny-1B", "org/Tiny-1B"))
+    monkeypatch.chdir(tmp_path)
+    for seed in (0, 1):
+        shutil.copytree(saved(seed=seed), f"run{seed}/Tiny-1B")
+    assert serves("run0/Tiny-1B", local) and not serves("run1/Tiny-1B", local)
     hub = SimpleNamespace(name="org/Tiny-1B", folder=None, revision="abc")
     assert all(serves(root, hub) for root in ("org/Tiny-1B", "/m/Tiny-1B/", "/hub/models--org--Tiny-1B/snapshots/abc"))
     assert not any(serves(root, hub) for root in ("other/Tiny-1B", "/m/x", "/hub/models--org--Tiny-1B/snapshots/def"))
     assert serves("/m/x", hub, "org/Tiny-1B") and not serves("org/Tiny-1B", hub, "x")
+
+
+def test_a_server_that_is_swapped_during_a_pause_is_noticed(saved, monkeypatch):
+    card = {"id": "teacher", "root": str(saved()), "owned_by": "vllm"}
+    with serving(lambda *_: (200, {}, {"data": [card], "version": "1"})) as url:
+        settings = TeacherSettings(server=url)
+        with closing(Server(ModelSource(str(saved()), "teacher", settings), settings)) as server:
+            monkeypatch.setattr(connection, "PAUSE_SECONDS", 0)
+            assert server.version() == "1"
+            card["root"] = str(saved(seed=1))
+            with pytest.raises(InputError, match="Start it with that model"):
+                server.version()
+
+
+def test_arguments_that_change_the_model_are_part_of_the_caches_identity(saved, monkeypatch):
+    monkeypatch.setattr(engine_teachers, "vllm_version", lambda: "1")
+
+    def identity(hidden=(), **arguments):
+        settings = TeacherSettings(engine="vllm", vllm=arguments)
+        teacher = engine_teachers.VllmTeacher(ModelSource(str(saved()), "teacher", settings), settings)
+        cache = CacheSettings(hidden=list(hidden))
+        return teacher.identity(tiny.tokenizer(), cache, torch.device("cpu"), "sparse/1").comparable()
+
+    assert identity() == identity(max_model_len=99, load_format="safetensors", tensor_parallel_size=2)
+    assert identity() not in (identity(kv_cache_dtype="fp8"), identity(hf_overrides={"rope_theta": 5}))
+    with pytest.raises(InputError, match="only the final states"):
+        identity(["0"], pipeline_parallel_size=2)
+
+
+def test_gpus_that_no_worker_gets_are_mentioned(saved, data, tmp_path):
+    job = {"teacher": saved(), "data": data, "out": tmp_path / "cache", "set": {"teacher.devices_per_worker": 3}}
+    said = run("cache", dry_run=True, gpus=8, **job).err
+    assert "2 of the 8 GPUs stay idle" in said and "not available" not in said
 
 
 def test_engines_divide_the_gpus_and_leave_room_for_the_head(saved, monkeypatch):

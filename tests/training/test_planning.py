@@ -2,8 +2,10 @@
 
 import json
 import random
+import shutil
 import tomllib
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -15,6 +17,7 @@ from cachepipe.models.backbone import Backbone
 from cachepipe.models.costs import FlopCounter, traced_activations
 from cachepipe.models.loading import ModelSource
 from cachepipe.tensor_files import TensorInfo
+from cachepipe.training import defaults
 from cachepipe.training.collate import Collator
 from cachepipe.training.sampler import Example
 from tests import shapes, tiny
@@ -71,10 +74,26 @@ def test_the_dry_run_loads_and_writes_nothing_and_agrees_with_the_run(cached, sa
 
 def test_a_dry_run_guesses_a_growing_cache_and_does_not_wait(own_cache, saved, tmp_path):
     (own_cache / "manifest.json").unlink()
-    job = {"student": saved(), "out": tmp_path / "run", "follow": True, "steps": 10, "dry_run": True}
+    job = {"student": saved(), "out": tmp_path / "run", "steps": 10, "dry_run": True}
     assert run("train", manifest=own_cache, **job)["caches"][0]["complete"] is False
     assert "There is no cache" in run("train", manifest=tmp_path / "absent", code=2, **job).err
     assert "only for --dry-run" in run("train", manifest=own_cache, code=2, **job | {"dry_run": False, "gpus": 8}).err
+
+
+def test_a_disk_that_is_too_small_is_named_before_any_step(cached, saved, tmp_path, monkeypatch):
+    job = {"manifest": cached(), "student": saved(), "out": tmp_path / "run", "steps": 1}
+    assert run("train", dry_run=True, **job)["fits"]
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(defaults, "shutil", SimpleNamespace(disk_usage=lambda _: usage))
+    assert not run("train", dry_run=True, **job)["fits"]
+    assert "no. The disk lacks" in run("train", dry_run=True, json=False, **job).out
+    assert "The disk lacks" in run("train", **job).err
+
+
+def test_a_backbone_turns_off_the_attention_that_plans_for_each_shape():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Backbone(tiny.model(), torch.device("cpu"))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.slow

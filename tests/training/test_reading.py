@@ -192,9 +192,14 @@ def test_nodes_that_share_a_folder_without_locks_keep_their_copies_apart(cached,
         raise OSError(errno.ENOLCK, "No locks available")
 
     url, files = in_memory(cached(), tmp_path), tmp_path / ".cache/cachepipe/files"
-    for name, age in (("node-busy", 0), ("node-gone", 2 * 24 * 3600)):
-        (files / name).mkdir(parents=True)
-        os.utime(files / name, (time.time() - age,) * 2)
+    copy = ["a" * 32, "a" * 32 + ".lock", "a" * 32 + ".1.part", "total", "total.lock"]
+    users = ["notes.txt", "b" * 32, "photos/a.jpg", "node-modules/a.js"]
+    for name in (*users, *(f"{folder}/{name}" for folder in (".", "node-busy", "node-gone") for name in copy)):
+        (files / name).parent.mkdir(parents=True, exist_ok=True)
+        (files / name).touch()
+    for path in (files, *files.iterdir()):
+        os.utime(path, (time.time() - 2 * 24 * 3600 * (path.name != "node-busy"),) * 2)
     monkeypatch.setattr(fcntl, "flock", no_locks)
     assert len(list(cachepipe.open_cache(url))) == 24
-    assert {path.name for path in files.iterdir()} == {"node-busy", f"node-{socket.gethostname()}"}
+    kept = {"node-busy", f"node-{socket.gethostname()}", *(name.split("/")[0] for name in users)}
+    assert {path.name for path in files.iterdir()} == kept and all((files / name).exists() for name in users)

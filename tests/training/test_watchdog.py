@@ -12,6 +12,7 @@ from cachepipe import CachepipeError
 from cachepipe.cache.ledger import wait_for
 from cachepipe.liveness import expecting_progress
 from cachepipe.training import watchdog
+from cachepipe.training.distributed import launch
 from tests.commands import finish, free_port, run, start, wait_until
 from tests.training.runs import assert_frozen_worker_ends_the_run, endless_job, saved_steps
 
@@ -38,6 +39,25 @@ def test_a_job_in_which_no_rank_moves_ends(watched, monkeypatch):
     with expecting_progress():
         ended.wait(20)
     assert any("No rank has made progress" in error for error in errors)
+
+
+def test_loading_or_saving_that_hangs_ends_the_job_later(watched, monkeypatch):
+    errors, ended = watched(2), threading.Event()
+    monkeypatch.setattr(watchdog, "_SLOW_HANG_FACTOR", 5)
+    monkeypatch.setattr(watchdog, "abort", lambda error: (errors.append(str(error)), ended.set()))
+    ended.wait(20)
+    assert any("No rank has made progress for 2 s" in error for error in errors)
+
+
+def slow_to_end(dist):
+    dist.barrier()
+    time.sleep(6 * dist.is_main)
+    return "done"
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_the_last_to_finish_is_not_ended():
+    assert launch(slow_to_end, devices=["cpu"], workers=2, rank_timeout=3) == "done"
 
 
 def test_waiting_for_a_teacher_and_saving_are_no_hang(watched):
@@ -78,6 +98,8 @@ def test_tasks_of_one_srun_may_not_each_train_alone_in_one_folder(job, tmp_path,
     for name, value in {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "PROCID": 1}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     job["out"].mkdir()
-    (job["out"] / ".slurm-7-0-0").touch()  # as the other task has
+    (job["out"] / ".slurm-7-0-0").write_text("0")  # as the other task has
     assert "torchrun" in run("train", code=2, **job).err
+    (job["out"] / ".slurm-7-0-0").write_text("1")  # as this task has, before it was killed
+    assert run("train", **job | {"steps": 1})["steps"] == 1
     assert run("train", **job | {"out": tmp_path / "own", "steps": 1})["steps"] == 1

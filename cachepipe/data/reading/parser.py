@@ -115,6 +115,8 @@ def _take_context(raw_row: dict[str, Any], name: str) -> tuple[str, dict[str, An
     value = _field_value(raw_row, lowercase_keys(raw_row), name)
     if isinstance(value, int | float):  # an answer is often a number, and pandas writes a missing value as NaN
         value = None if value != value else json.dumps(value)
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):  # such as passages or steps
+        value = "\n\n".join(value)
     if name.lower() in ("system", "input"):
         raw_row = {key: each for key, each in raw_row.items() if key.lower() != name.lower()}
     return read_text(value, name), raw_row

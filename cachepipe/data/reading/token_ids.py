@@ -31,7 +31,14 @@ def read_tokens(raw_row: Mapping[str, Any]) -> Tokens:
         len(tokens.prompt_ids()) + tokens.loss_mask.sum() == len(tokens.input_ids) and tokens.loss_mask[-1:].all()
     )
     original = _original(raw_row) if is_prompt_and_reply else None
-    return replace(tokens, sampled=True, original=original, unfinished=raw_row.get("finish_reason") == "length")
+    return replace(
+        tokens,
+        sampled=True,
+        original=original,
+        unfinished=raw_row.get("finish_reason") == "length",
+        decoded=decoded if isinstance(decoded := raw_row.get("decoded"), str) and is_prompt_and_reply else None,
+        written_with_context=str(raw_row.get("written_with_context")).lower() == "true",
+    )
 
 
 def _original(raw_row: Mapping[str, Any]) -> Text | Chat | None:

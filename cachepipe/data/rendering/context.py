@@ -112,6 +112,8 @@ class ContextRenderer(Renderer):
     def _prompt_view(self, row: Row, prompt: Tokenized) -> Tokenized | str:
         original = row.content.original if isinstance(row.content, Tokens) else row.content
         if isinstance(original, Chat):
+            if original is not row.content:
+                self._require_same_prompt(replace(row, content=original), prompt)
             return self._teachers.prompt(replace(row, content=self._with_context(row, original)))
         if isinstance(original, Text):
             return self._before_text(row, replace(prompt, loss_mask=np.zeros(len(prompt.input_ids), np.bool_)))
@@ -119,6 +121,18 @@ class ContextRenderer(Renderer):
             f"{row.location} has only token ids, so the teacher's context has no place in it. Give messages or text, "
             "or the output of `cachepipe sample`."
         )
+
+    def _require_same_prompt(self, row: Row, stored: Tokenized) -> None:
+        """Refuse a line from `sample` whose messages now give other ids. The teacher would read another prompt."""
+        again = self._teachers.prompt(row)
+        if isinstance(again, str) or not np.array_equal(again.input_ids, stored.input_ids):
+            raise InputError(
+                f"{row.location}: its `messages` do not give the prompt in its `input_ids`, so the teacher's context "
+                "cannot be added. Give the tokenizer, --chat-template and data.template_kwargs that `sample` had."
+            )
+
+    def _has_context(self, row: Row) -> bool:
+        return bool(self._context(row))
 
     def _fitted(self, document: Tokenized, view: Tokenized | str) -> Tokenized | str:
         """Join a document and its view, and cut both to the learned tokens that fit in the teacher's positions."""

@@ -163,11 +163,8 @@ class Renderer:
                 texts[index] = row.content.text
             elif isinstance(row.content, Tokens):
                 self._check_ids(row, row.content)
-                outcomes[index] = self._cut(
-                    row.content.input_ids,
-                    row.content.loss_mask,
-                    {"unfinished_reply"} if row.content.unfinished else set(),
-                )
+                notes = self._notes_on_sampled(row, row.content)
+                outcomes[index] = self._cut(row.content.input_ids, row.content.loss_mask, notes)
             elif isinstance(row.content, Chat):
                 try:
                     self._require_learnable(row, row.content)
@@ -316,6 +313,29 @@ class Renderer:
                 f"{row.location}: `input_ids` holds {largest}, but the ids of {self._tokenizer.name_or_path} end at "
                 f"{self._largest_id}. Tokenise the data with this model's tokenizer."
             )
+
+    def _notes_on_sampled(self, row: Row, tokens: Tokens) -> set[str]:
+        """Return what is to be counted about a line from `sample`, and warn where its targets would mislead."""
+        doubts = {}
+        if tokens.decoded is not None:
+            decoded = str(self._tokenizer.decode(tokens.input_ids[tokens.loss_mask].tolist()))
+            if "".join(decoded.split()) != "".join(tokens.decoded.split()):
+                doubts["ids_are_other_text"] = (
+                    f"with {self._tokenizer.name_or_path} its `input_ids` are not the text in `decoded`, so another "
+                    "tokenizer made them or the line was edited. To use its text, remove `input_ids` and `loss_mask`"
+                )
+        if tokens.written_with_context and not self._has_context(row):
+            doubts["written_with_context"] = (
+                "its writer saw context that the teacher now lacks. For targets that teach it, give the "
+                "teacher.system_prompt or data.teacher_context_field that `sample` had"
+            )
+        for reason in doubts.keys() - self._logged_reasons:
+            self._logged_reasons.add(reason)
+            log.warning("Check %s and rows like it (%s): %s.", row.location, reason, doubts[reason])
+        return {*doubts, *(["unfinished_reply"] if tokens.unfinished else [])}
+
+    def _has_context(self, row: Row) -> bool:
+        return False
 
     def _template_name(self, row: Row, chat: Chat) -> str:
         """Choose the `tool_use` template for a chat with tools, if there is one, and otherwise the default."""
