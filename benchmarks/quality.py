@@ -1,102 +1,168 @@
-"""Compare kinds of target by the held-out KL after equal training. gpt2 teaches the last block of distilgpt2."""
+"""Compare kinds of target by a student's dense held-out KL after equal training. Every weight of the student trains.
+
+A kind's gain is the fall in that KL, as a share of the fall with a live teacher and the same seed.
+"""
 
 import argparse
 import json
+import shutil
 import statistics
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+from transformers import AutoModelForCausalLM
+
+import cachepipe
 from benchmarks.harness import report
+from benchmarks.methods import LARGE, SMALL
 from cachepipe.config.recipe import load_recipe
 from cachepipe.student.run import train_student
 from cachepipe.teacher.run import build_cache
+from cachepipe.training.data import LARGE_TOP_K
 
-TEACHER, STUDENT = "openai-community/gpt2", "distilbert/distilgpt2"
-# An fp32 exact cache stands in for a live teacher. A test checks, step by step, that the two train alike.
-LIVE = {"cache.exact": True, "cache.exact_dtype": "fp32"}
-BASELINES = {
+LIVE = "live teacher"
+KINDS = {
+    # An fp32 exact cache stands in for a live teacher. A test checks, step by step, that the two train alike.
+    LIVE: {"cache.exact": True, "cache.exact_dtype": "fp32"},
+    "default": {},
+    "small": {"cache.top_k": 18},
+    "large": {"cache.top_k": LARGE_TOP_K},
+    "sparse/1": {"cache.codec": "sparse/1"},  # the default's very draws, without the control variate
     "top 32 + bucket": {"cache.tail": "bucket", "cache.top_k": 32},
-    "exact, int8": {"cache.exact": True, "cache.exact_dtype": "int8"},
     "cross-entropy alone": {"cache.tokens_only": True},
+}
+HELD_OUT_ROWS, PAGE_CHARACTERS = 24, 2200
+
+
+@dataclass(frozen=True)
+class Experiment:
+    kinds: dict  # name -> the least gain that it should have, if any
+    rows: int
+    seeds: int = 3
+    training: dict = field(default_factory=dict)
+    teacher: str = "openai-community/gpt2"
+    student: str = "distilbert/distilgpt2"
+    data: str = "text"
+    draws_anew: bool = True  # whether each seed has its own sample of the tail, beside its own order of documents
+
+
+BASELINES = {"top 32 + bucket": None, "cross-entropy alone": None}
+EXPERIMENTS = {
+    "one-epoch": Experiment({"default": 0.97, "small": 0.95, **BASELINES}, rows=222, draws_anew=False),
+    "five-epochs": Experiment(
+        {"default": 0.88, "large": 0.95, "sparse/1": None}, rows=25, training={"train.epochs": 5}
+    ),
+    "far": Experiment(
+        {"default": None, "sparse/1": None}, rows=25, training={"student.keep_layers": "0,5", "optimizer.lr": 2e-4}
+    ),
+    "chats": Experiment({"default": None, **BASELINES}, rows=64, seeds=1, teacher=LARGE, student=SMALL, data="chats"),
 }
 
 
-def split_rows(data, folder, *, steps):
-    """Write train.jsonl and held-out.jsonl, from the starts of different pages. A step takes about two pages."""
-    texts = [json.loads(line)["text"][:1100] for line in Path(data).read_text(encoding="utf-8").splitlines()]
-    if len(texts) < 16 + 2.7 * steps:
-        raise SystemExit(f"{data} has too few pages to keep the held-out ones apart.")
-    for name, rows in (("held-out", texts[-16:]), ("train", texts[: int(2.7 * steps)])):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in rows))
+class Bench:
+    """Makes the caches and runs of one experiment in `folder`, and keeps each result there."""
+
+    def __init__(self, name, source, folder):
+        self.name, self.experiment, self.source, self.folder = name, EXPERIMENTS[name], source, folder
+
+    def cache(self, kind, rows, seed=0):
+        """Cache the first `rows` rows or, if that is negative, the last."""
+        experiment = self.experiment
+        lines = [json.loads(line) for line in Path(self.source).read_text(encoding="utf-8").splitlines()]
+        if len(lines) < experiment.rows + HELD_OUT_ROWS:
+            raise SystemExit(f"{self.source} has too few rows to keep the held-out ones apart.")
+        chosen = [
+            {"text": row["text"][:PAGE_CHARACTERS]}
+            if experiment.data == "text"
+            else {"prompt": row["question"], "completion": row["answer"]}
+            for row in (lines[:rows] if rows > 0 else lines[rows:])
+        ]
+        if not (path := self.folder / f"{experiment.data}{rows}.jsonl").exists():
+            path.write_text("".join(json.dumps(row) + "\n" for row in chosen))
+        out = self.folder / "caches" / f"{path.stem}-{kind}-{seed}".replace("/", "-")
+        flags = {"teacher.model": experiment.teacher, "data.sources": str(path), "data.eval_fraction": 0}
+        flags |= {"cache.out": str(out), "cache.unit_rows": 1000, "cache.workers": 1, "cache.seed": seed}
+        return build_cache(load_recipe(flags=flags | KINDS[kind]))
+
+    @torch.no_grad()
+    def held_out_kl(self, student):
+        """The dense forward KL, in plain torch."""
+        model, total, tokens = AutoModelForCausalLM.from_pretrained(student, dtype=torch.float32), 0.0, 0
+        for document in cachepipe.open_cache(self.cache(LIVE, -HELD_OUT_ROWS)["location"]):
+            logprobs = model(document.input_ids[None, :-1]).logits[0, document.loss_mask[1:]].log_softmax(1)
+            total += torch.nn.functional.kl_div(logprobs, document.targets.dense(), reduction="sum").item()
+            tokens += len(logprobs)
+        return total / tokens
+
+    def result(self, kind, seed, **changes):
+        """Train from a cache of this kind, and return the held-out KL with the cache's size."""
+        name = "-".join([self.name, kind, str(seed), *changes]).replace("/", "-")
+        if not (path := self.folder / f"{name}.json").exists():
+            experiment, out = self.experiment, self.folder / "runs" / name
+            cache = self.cache(kind, experiment.rows, seed if experiment.draws_anew and kind != LIVE else 0)
+            flags = {"train.manifests": cache["location"], "train.out": str(out), "train.seed": seed}
+            flags |= {"student.model": experiment.student, "optimizer.lr": 5e-5, "train.batch_tokens": 512}
+            flags |= {"train.workers": 1, "eval.max_tokens": 0}
+            run = train_student(load_recipe(flags=flags | experiment.training | changes))
+            found = {"kl": self.held_out_kl(run["model"]), "bytes": cache["bytes_per_token"], "steps": run["steps"]}
+            path.write_text(json.dumps(found | {"tokens": cache["loss_tokens"]}))
+            shutil.rmtree(out)
+        return json.loads(path.read_text())
+
+    def start(self):
+        """The held-out KL of the student before it learns anything."""
+        return self.result(LIVE, 0, **{"optimizer.lr": 0, "train.epochs": None, "train.steps": 1})["kl"]
+
+    def gains(self):
+        """Report each kind, and return name -> (bytes a token, the gain with each seed)."""
+        seeds, start, gains = range(self.experiment.seeds), self.start(), {}
+        for kind, target in {LIVE: None, **self.experiment.kinds}.items():
+            runs = [self.result(kind, seed) for seed in seeds]
+            shares = [(start - runs[seed]["kl"]) / (start - self.result(LIVE, seed)["kl"]) for seed in seeds]
+            gains[kind] = runs[0]["bytes"], shares
+            note = "{bytes:.1f} bytes a token, {tokens} tokens, {steps} steps; ".format(**runs[0])
+            note += f"KL from {start:.4f} to " + ", ".join(f"{run['kl']:.4f}" for run in runs)
+            note += f"; gains {min(shares):.3f} to {max(shares):.3f}"
+            report(f"{self.name}, mean gain, {kind}", statistics.mean(shares), at_least=target, note=note)
+        return gains
 
 
-def make_cache(folder, name, file_name, settings):
-    flags = {"teacher.model": TEACHER, "data.sources": str(folder / file_name), "data.eval_fraction": 0}
-    flags |= {"cache.out": str(folder / "caches" / name), "cache.unit_rows": 1000, "cache.workers": 1}
-    return build_cache(load_recipe(flags=flags | settings))
-
-
-def held_out_kls(folder, name, cache, seed, steps):
-    """Train from `cache`, and return the held-out forward KL before and after."""
-    flags = {"train.manifests": cache["location"], "eval.manifest": str(folder / "caches/held-out"), "train.seed": seed}
-    flags |= {"student.model": STUDENT, "student.trainable": "h.5", "optimizer.lr": 2e-4, "train.workers": 1}
-    flags |= {"train.steps": steps, "train.batch_tokens": 400, "train.out": str(folder / "runs" / f"{name}-{seed}")}
-    result = train_student(load_recipe(flags=flags))
-    return result["eval_before"]["forward_kl"], result["eval_after"]["forward_kl"]
-
-
-def plot(results, start, path):
-    """Plot held-out KL against size. `results` maps a name to (bytes a token, KL by seed); `start` is the first KL."""
+def plot(results, path):
+    """Plot gain against size, with a panel for each experiment in `results`."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
-    live = statistics.mean(results.pop("live teacher")[1])
-    for level, label in ((start, "before training"), (live, "live teacher")):
-        axes.axhline(level, color="#888", linestyle="--", linewidth=1)
-        axes.annotate(label, (0.27, level), xycoords=("axes fraction", "data"), ha="center", va="bottom", color="#555")
-    for name, (size, scores) in results.items():
-        point = size, statistics.mean(scores)
-        axes.plot(*point, "o", color="#0b6e4f" if name == "default" else "#44546a", markersize=8)
-        axes.annotate(name, point, xytext=(0, 8), textcoords="offset points", ha="center")
-    axes.set(xscale="log", xlim=(0.7, 2000), xlabel="bytes a token", ylabel="held-out KL (lower is better)")
-    axes.margins(y=0.15)
-    axes.spines[["top", "right"]].set_visible(False)
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    for axes, (name, gains) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
+        axes.axhline(100, color="#888", linestyle="--", linewidth=1)
+        axes.annotate(LIVE, (0.02, 100), xycoords=("axes fraction", "data"), va="bottom", color="#555")
+        for kind, (size, shares) in gains.items():
+            if kind != LIVE:
+                point, color = (size, 100 * statistics.mean(shares)), "#0b6e4f" if kind == "default" else "#44546a"
+                axes.plot([size, size], [100 * min(shares), 100 * max(shares)], color=color)
+                axes.plot(*point, "o", color=color)
+                axes.annotate(kind, point, xytext=(0, -14), textcoords="offset points", ha="center")
+        axes.set(xscale="log", xlim=(0.4, 400), title=name.replace("-", " "), xlabel="bytes a token", ylabel="gain, %")
+        axes.margins(y=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="JSON Lines with `text`: 200 pages or more")
-    parser.add_argument("--steps", type=int, default=32)
-    parser.add_argument("--seeds", type=int, default=3, help="for the live teacher and the default cache")
-    parser.add_argument("--other-seeds", type=int, default=3, help="for the other kinds of target")
-    parser.add_argument("--plot", help="a PNG file to write")
+    parser.add_argument("text", help="JSON Lines with `text`: 250 pages or more")
+    parser.add_argument("--chats", help="JSON Lines with `question` and `answer`")
+    parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
+    parser.add_argument("--plot", help="a PNG file to write, of one epoch and five")
     parser.add_argument("--work", type=Path, help="a folder to keep and resume the work in")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        folder = options.work or Path(temporary)
-        folder.mkdir(exist_ok=True)
-        split_rows(options.data, folder, steps=options.steps)
-        make_cache(folder, "held-out", "held-out.jsonl", LIVE)
-        results = {}
-        for name, settings in {"live teacher": LIVE, "default": {}, **BASELINES}.items():
-            scores = []
-            for seed in range(options.other_seeds if name in BASELINES else options.seeds):
-                # Each seed of the default cache also draws its own tail sample. With one unit, the order is the same.
-                cache_seed = seed if name == "default" else 0
-                cache = make_cache(folder, f"{name}-{cache_seed}", "train.jsonl", settings | {"cache.seed": cache_seed})
-                start, score = held_out_kls(folder, name, cache, seed, options.steps)
-                scores.append(score)
-            results[name] = cache["bytes_per_token"], scores
-            live = results["live teacher"][1][: len(scores)]
-            final_kls = ", ".join(f"{each:.4f}" for each in scores)
-            note = f"{results[name][0]:.1f} bytes a token; KL from {start:.4f} to {final_kls}"
-            share = (start - statistics.mean(scores)) / (start - statistics.mean(live))
-            target = 0.97 if name == "default" else None
-            report(f"KL improvement relative to a live teacher's, {name}", share, at_least=target, note=note)
+        (folder := options.work or Path(temporary)).mkdir(exist_ok=True)
+        sources = {name: getattr(options, EXPERIMENTS[name].data) for name in options.only}
+        results = {name: Bench(name, source, folder).gains() for name, source in sources.items() if source}
     if options.plot:
-        plot(results, start, options.plot)
+        plot({name: gains for name, gains in results.items() if "epoch" in name}, options.plot)
 
 
 if __name__ == "__main__":

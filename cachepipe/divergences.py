@@ -7,6 +7,9 @@ Below, p is the teacher's distribution and q the student's. A function returns t
 outcome's part of the divergence D, and t = dD/d(log q). Since q is a softmax, the gradient on the logits is
 t - q * sum(t). Any multiple of q cancels in that, and is left out of t.
 
+A sample of p estimates sum(p * f(r)) for r = q / p without bias, and with little noise if f grows slowly. Where D has
+that form, a second function takes log r, and returns f and t / p. Reverse KL has none: its f is r log r.
+
 This module imports no torch, so that `--help` can read the table.
 """
 
@@ -49,18 +52,61 @@ def jsd(teacher: Distribution, student: Distribution, beta: float) -> tuple[Tens
     return (teacher.logprobs - mixture_logprobs).mul_(teacher.probs).mul_(beta).add_(logprob_grads), logprob_grads
 
 
+def jsd_per_weight(log_ratios: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """f = H(beta) - beta * (log(1 + s) + s * log(1 + 1 / s)), for s = r (1 - beta) / beta and the binary entropy H."""
+    entropy = -beta * math.log(beta) - (1 - beta) * math.log1p(-beta)
+    log_s = log_ratios + math.log((1 - beta) / beta)
+    s = log_s.clamp(-60, 60).exp()
+    logprob_grads = -beta * s * s.reciprocal().log1p()
+    return entropy - beta * log_s.logaddexp(log_s.new_zeros(())) + logprob_grads, logprob_grads
+
+
+def tvd(teacher: Distribution, student: Distribution, beta: float) -> tuple[Tensor, Tensor]:
+    """Total variation, sum(max(p - q, 0)), with t = -q where q < p.
+
+    It is one minus the chance that speculative sampling accepts the student's token (Leviathan et al. 2023,
+    arXiv:2211.17192).
+    """
+    return (teacher.probs - student.probs).clamp_(min=0), -student.probs * (student.probs < teacher.probs)
+
+
+def tvd_per_weight(log_ratios: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """f = 1 - min(r, 1)."""
+    ratios = log_ratios.clamp(max=0).exp()
+    return 1 - ratios, -ratios * (log_ratios < 0)
+
+
+def skew_kl(teacher: Distribution, student: Distribution, beta: float) -> tuple[Tensor, Tensor]:
+    """KL(p, m) for m = beta * p + (1 - beta) * q, with t = -(1 - beta) * p * q / m.
+
+    This is the skew KL of DistiLLM (Ko et al. 2024, arXiv:2402.03898).
+    """
+    parts, logprob_grads = skew_kl_per_weight(student.logprobs - teacher.logprobs, beta)
+    return parts.mul_(teacher.probs), logprob_grads.mul_(teacher.probs)
+
+
+def skew_kl_per_weight(log_ratios: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """f = -log(beta + (1 - beta) * r)."""
+    log_s = log_ratios + math.log((1 - beta) / beta)
+    return -math.log(beta) - log_s.logaddexp(log_s.new_zeros(())), -log_s.sigmoid()
+
+
 @dataclass(frozen=True)
 class Divergence:
     label: str  # its name in reports
     function: Callable[[Distribution, Distribution, float], tuple[Tensor, Tensor]]
-    # The kinds of target that give it without bias. The others treat the tail as one outcome, and give a lower bound.
+    # The values of `TargetsRecord.content` that give it without bias. The others treat the tail as one outcome, and
+    # give a lower bound.
     unbiased_on: tuple[str, ...]
+    per_weight: Callable[[Tensor, float], tuple[Tensor, Tensor]] | None = None
 
 
 DIVERGENCES = {
-    "forward_kl": Divergence("forward KL", forward_kl, unbiased_on=("exact", "sample")),
+    "forward_kl": Divergence("forward KL", forward_kl, unbiased_on=("exact", "sample", "bare sample")),
     "reverse_kl": Divergence("reverse KL", reverse_kl, unbiased_on=("exact",)),
-    "jsd": Divergence("JSD", jsd, unbiased_on=("exact",)),
+    "jsd": Divergence("JSD", jsd, unbiased_on=("exact", "sample"), per_weight=jsd_per_weight),
+    "tvd": Divergence("total variation", tvd, unbiased_on=("exact", "sample"), per_weight=tvd_per_weight),
+    "skew_kl": Divergence("skew KL", skew_kl, unbiased_on=("exact", "sample"), per_weight=skew_kl_per_weight),
 }
 
 if TYPE_CHECKING:

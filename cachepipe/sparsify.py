@@ -34,16 +34,20 @@ class SparseRows(NamedTuple):
     top_sizes: Tensor
     log_tail_mass: Tensor
     tail_entropy: Tensor
+    log_counts: Tensor | None
+    label_logprobs: Tensor | None
 
 
-def sparsify_logits_(logits: Tensor, offsets: Tensor, *, top_k: int, tail: Tail) -> SparseRows:
-    """Reduce fp32 `logits` [N, V], which are overwritten. `offsets` [N] holds each row's u."""
+def sparsify_logits_(logits: Tensor, offsets: Tensor, labels: Tensor | None, *, top_k: int, tail: Tail) -> SparseRows:
+    """Reduce fp32 `logits` [N, V], which are overwritten. `offsets` [N] holds each row's u, and `labels` its token."""
     vocab_size = logits.shape[1]
+    label_logits = None if labels is None else logits.gather(1, labels[:, None])
     top_logits, ids = _topk(logits, min(top_k, vocab_size))
     best = top_logits[:, :1]
     masses = logits.sub_(best).exp_()  # p, times `total`
     total = masses.sum(1, keepdim=True)
     logprobs = top_logits - best - total.log()
+    label_logprobs = None if label_logits is None else (label_logits - best - total.log())[:, 0]
     in_top = logprobs.exp() * top_k >= 1 if tail == "sample" else logprobs > NEG_INF
     in_top[:, 0] = True
     top_sizes = in_top.sum(1, dtype=torch.int32)
@@ -51,7 +55,8 @@ def sparsify_logits_(logits: Tensor, offsets: Tensor, *, top_k: int, tail: Tail)
     masses.scatter_(1, ids, masses.gather(1, ids) * ~in_top)  # what is left is the tail
     if tail == "bucket":
         log_tail_mass = (masses.sum(1) / total[:, 0]).log()
-        return SparseRows(ids.int(), logprobs, top_sizes, log_tail_mass, torch.zeros_like(log_tail_mass))
+        no_entropy = torch.zeros_like(log_tail_mass)
+        return SparseRows(ids.int(), logprobs, top_sizes, log_tail_mass, no_entropy, None, label_logprobs)
 
     groups = (pad(masses, (0, -vocab_size % _GROUP)) if vocab_size % _GROUP else masses).unflatten(1, (-1, _GROUP))
     group_ends = groups.sum(2).double().cumsum(1)
@@ -71,6 +76,8 @@ def sparsify_logits_(logits: Tensor, offsets: Tensor, *, top_k: int, tail: Tail)
         top_sizes=top_sizes,
         log_tail_mass=tail_mass[:, 0].log().float(),
         tail_entropy=(surprisal.sum(1) / num_draws[:, 0].clamp(min=1)).float(),
+        log_counts=(num_draws.log() - surprisal).float().where(is_draw, 0),
+        label_logprobs=label_logprobs,
     )
 
 

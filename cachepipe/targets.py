@@ -1,7 +1,7 @@
 """What a teacher predicted: one row for each loss token, sparse or exact."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from cachepipe.errors import InputError
+from cachepipe.sparsify import SparseRows, sparsify_logits_
 from cachepipe.sparsify import Tail as Tail
-from cachepipe.sparsify import sparsify_logits_
 from cachepipe.tensors import NEG_INF, at_least_fp32, block_rows, move
 
 
@@ -126,21 +126,35 @@ class SparseTargets(Targets):
     tail: Tail
     temperature: float
     vocab_size: int
+    # [N, W]: log(probability / weight). That is the log of how often a token is drawn on average, and 0 for all other
+    # entries. None for a bucket, and for a sample whose codec does not keep it.
+    log_counts: Tensor | None = None
+    label_logprobs: Tensor | None = None  # [N]: of the text's own token, or NaN where that is not known
 
     @classmethod
-    def from_logits_(cls, logits: Tensor, offsets: Tensor, *, top_k: int, tail: Tail, temperature: float) -> Self:
+    def from_logits_(
+        cls,
+        logits: Tensor,
+        offsets: Tensor,
+        labels: Tensor | None = None,
+        *,
+        top_k: int,
+        tail: Tail,
+        temperature: float,
+    ) -> Self:
         """Make targets from fp32 `logits` [N, V], which are overwritten. `offsets` [N] are uniform in [0, 1)."""
         scaled = logits if temperature == 1 else logits.div_(temperature)
-        return cls(*sparsify_logits_(scaled, offsets, top_k=top_k, tail=tail), tail, temperature, logits.shape[1])
+        rows = sparsify_logits_(scaled, offsets, labels, top_k=top_k, tail=tail)
+        return cls(**rows._asdict(), tail=tail, temperature=temperature, vocab_size=logits.shape[1])
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return self._with([tensor[_as_rows(rows)] for tensor in self._tensors()])
+        return self.map(lambda tensor: tensor[_as_rows(rows)])
 
     def to(self, device: torch.device | str) -> Self:
-        return self._with([move(tensor, torch.device(device)) for tensor in self._tensors()])
+        return self.map(lambda tensor: move(tensor, torch.device(device)))
 
     def dense(self) -> Tensor:
         weights = self.log_weights.new_zeros(len(self), self.vocab_size)
@@ -164,14 +178,10 @@ class SparseTargets(Targets):
         entropy: Tensor = top + torch.special.entr(tail_mass) + tail_mass * self.tail_entropy
         return entropy
 
-    def _tensors(self) -> tuple[Tensor, ...]:
-        return self.ids, self.log_weights, self.top_sizes, self.log_tail_mass, self.tail_entropy
-
-    def _with(self, tensors: Sequence[Tensor]) -> Self:
-        ids, log_weights, top_sizes, log_tail_mass, tail_entropy = tensors
-        return type(self)(
-            ids, log_weights, top_sizes, log_tail_mass, tail_entropy, self.tail, self.temperature, self.vocab_size
-        )
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """Return the targets with this change made to each of their tensors."""
+        tensors = {name: getattr(self, name) for name in SparseRows._fields}
+        return replace(self, **{name: change(each) for name, each in tensors.items() if each is not None})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,15 +213,19 @@ def _as_rows(rows: slice | Tensor | int) -> slice | Tensor:
 
 
 def cat_sparse(parts: Sequence[SparseTargets]) -> SparseTargets:
-    """Join the rows of sparse targets, padding the narrower ones."""
+    """Join the rows of sparse targets, padding the narrower ones. What only some of them know is left out."""
     if len(parts) == 1:
         return parts[0]
-    ids, log_weights, *by_row = zip(*(part._tensors() for part in parts), strict=True)
-    width = max(each.shape[1] for each in ids)
+    width = max(part.ids.shape[1] for part in parts)
 
-    def widened(tensors: Sequence[Tensor], padding: float) -> Tensor:
-        return torch.cat(
-            [t if t.shape[1] == width else pad(t, (0, width - t.shape[1]), value=padding) for t in tensors]
-        )
+    def widened(tensor: Tensor, padding: float) -> Tensor:
+        lacking = width - tensor.shape[1] if tensor.ndim == 2 else 0
+        return pad(tensor, (0, lacking), value=padding) if lacking else tensor
 
-    return parts[0]._with([widened(ids, 0), widened(log_weights, NEG_INF), *map(torch.cat, by_row)])
+    def joined(name: str) -> Tensor | None:
+        tensors = [getattr(part, name) for part in parts]
+        if any(tensor is None for tensor in tensors):
+            return None
+        return torch.cat([widened(tensor, NEG_INF if name == "log_weights" else 0) for tensor in tensors])
+
+    return replace(parts[0], **{name: joined(name) for name in SparseRows._fields})  # type: ignore[arg-type]

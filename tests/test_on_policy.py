@@ -162,7 +162,7 @@ def test_sparse_rounds_keep_their_codec_when_the_default_changes(job, monkeypatc
     run("rounds", **job)
     make_a_second_codec_the_default(monkeypatch)
     assert run("rounds", **job | {"rounds": 2})["steps"] == 2
-    assert json.loads((job["out"] / "run.json").read_text())["identity"]["caches"]["targets"]["codec"] == "sparse/1"
+    assert json.loads((job["out"] / "run.json").read_text())["identity"]["caches"]["targets"]["codec"] == "sparse/2"
 
 
 def test_rounds_refuse_what_cannot_work(job, saved, tmp_path):

@@ -139,5 +139,9 @@ def divergence(teacher_logprobs, student_logprobs, kind="forward_kl", beta=0.5):
         return (teacher * (teacher / student).log()).sum()
     if kind == "reverse_kl":
         return (student * (student / teacher).log()).sum()
+    if kind == "tvd":
+        return (teacher - student).abs().sum() / 2
     mixture = beta * teacher + (1 - beta) * student
+    if kind == "skew_kl":
+        return (teacher * (teacher / mixture).log()).sum()
     return beta * (teacher * (teacher / mixture).log()).sum() + (1 - beta) * (student * (student / mixture).log()).sum()

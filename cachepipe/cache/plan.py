@@ -12,6 +12,7 @@ from cachepipe.cache.records import Identity, Plan, dump_record
 from cachepipe.cache.store.base import Store
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.config.recipe import differences, refuse_changes
+from cachepipe.config.teacher import CacheSettings
 from cachepipe.errors import InputError
 from cachepipe.version import VERSION
 
@@ -38,11 +39,13 @@ def existing_cache(store: Store) -> Ledger | None:
     return ledger_of(store)
 
 
-def sparse_codec_for(existing: Ledger | None) -> str:
-    """Choose the codec for sparse targets: that of the `existing` cache if it has one, and otherwise the default.
+def sparse_codec_for(existing: Ledger | None, settings: CacheSettings) -> str:
+    """Choose the codec for sparse targets: the one that is set, or else the `existing` cache's, or else the default.
 
     The codec is part of a cache's identity, so a half-written cache could not resume if it followed a new default.
     """
+    if settings.codec:
+        return settings.codec
     if existing and existing.plan.identity.targets.sparse:
         return str(existing.plan.identity.targets.codec)
     return records.SPARSE_CODEC

@@ -22,6 +22,7 @@ from cachepipe.cache import codec, states
 from cachepipe.cache.assets import LazyLMHead, read_embeddings, read_lm_head
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
+from cachepipe.cache.packing import sums_of_runs
 from cachepipe.cache.records import Commit, Counts, damaged
 from cachepipe.cache.shard import Reading, Shard
 from cachepipe.cache.states import StoredStates, StoredTargets
@@ -157,7 +158,7 @@ def _decode_tokens(entries: Sequence[Entry], encoded: Sequence[EncodedDocument])
     if entries[0].shard.identity.has_context:
         frames = [codec.split_context(frame)[0] for frame in frames]
     input_ids, loss_mask = codec.decode_tokens(frames, lengths)
-    counts_match = codec.sums_of_runs(loss_mask, lengths).tolist() == [entry.loss_tokens for entry in entries]
+    counts_match = sums_of_runs(loss_mask, lengths).tolist() == [entry.loss_tokens for entry in entries]
     if not counts_match or input_ids.max() >= entries[0].shard.identity.targets.vocab_size:
         raise ValueError("its tokens do not match its index or the vocabulary")
     return torch.from_numpy(input_ids), torch.from_numpy(loss_mask)

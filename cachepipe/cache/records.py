@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
 
+from cachepipe.config.teacher import SparseCodecName
 from cachepipe.errors import DamagedCacheError, InputError
 from cachepipe.shuffling import permutation
 
@@ -25,9 +26,9 @@ END = "commits/end.json"
 MAX_RECORD_BYTES = 2**26
 MAX_UNITS = 2**22
 
-SPARSE_CODEC = "sparse/1"  # the default, which a new cache gets
-# The keys of `codec.SPARSE_CODECS`. They are repeated here because that module imports torch and this one must not.
-SPARSE_CODEC_NAMES = ["sparse/1"]
+SPARSE_CODEC = "sparse/2"  # the default, which a new cache gets
+# The keys of `codec.SPARSE_CODECS`. That module imports torch, and this one must not.
+SPARSE_CODEC_NAMES = list(get_args(SparseCodecName))
 CONTEXT_CODEC = "planes+context/1"
 SYSTEM_PROMPT_KEY = "teacher_system_prompt"  # in an identity's `data`
 StateCodec = Literal["bf16/1", "fp32/1", "int8/1"]
@@ -102,6 +103,11 @@ class TargetsRecord(Record):
     @property
     def sparse(self) -> bool:
         return self.kind in ("sample", "bucket")
+
+    @property
+    def content(self) -> str:
+        """The kind, or "bare sample" for one whose draws lack their own probabilities."""
+        return "bare sample" if (self.kind, self.codec) == ("sample", "sparse/1") else self.kind
 
 
 class StatesRecord(Record):

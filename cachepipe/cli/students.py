@@ -307,9 +307,8 @@ def _trained(result: dict[str, Any] | None) -> Outcome | None:
     rows: dict[str, object] = {"steps": f"{result['steps']:,} ({result['tokens']:,} tokens)"}
     before, after = result["eval_before"], result["eval_after"]
     for name in METRIC_LABELS if after else ():
-        if None not in (before.get(name), after.get(name)) and (
-            name == "forward_kl" or name not in after["approximate"]
-        ):
+        is_wanted = name == "forward_kl" or not (name in after["approximate"] or name.startswith("teacher_"))
+        if is_wanted and None not in (before.get(name), after.get(name)):
             rows[f"held-out {METRIC_LABELS[name]}"] = (
                 f"{before[name]:.4f} at step {before['step']}, then {metric_text(after, name)}"
             )

@@ -78,6 +78,10 @@ class LossSettings(Section):
     """`forward_kl` is KL(teacher, student)."""
     beta: float = Field(default=0.5, gt=0, lt=1)
     """The teacher's share of the mixture in `jsd`: near 0 it acts as forward KL, near 1 as reverse KL."""
+    skew: float = Field(default=0.1, gt=0, lt=1)
+    """The teacher's share of the mixture in `skew_kl`: near 0 it acts as forward KL."""
+    control_variate: bool = True
+    """Take most of the sample's noise out of forward KL's gradient. It needs sampled targets in `sparse/2`."""
     temperature: float | None = Field(default=None, gt=0)
     """By default that of the cache. Only an exact cache allows another."""
     ce_weight: float | None = Field(default=None, ge=0, le=1)
@@ -90,6 +94,10 @@ class LossSettings(Section):
     """How hidden states are compared, after normalisation and a learned projection."""
     hidden_weight: float = Field(default=1.0, gt=0)
     """The weight of the hidden-state loss, which is the mean over the pairs."""
+
+    def teacher_share(self, divergence: str) -> float:
+        """The teacher's share of the mixture in this divergence, if it has one."""
+        return self.skew if divergence == "skew_kl" else self.beta
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

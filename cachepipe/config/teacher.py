@@ -10,6 +10,7 @@ from cachepipe.config.base import Names, Section, TokenCount
 
 Dtype = Literal["auto", "fp32", "bf16"]
 StateDtype = Literal["bf16", "int8", "fp32"]
+SparseCodecName = Literal["sparse/1", "sparse/2"]
 Seed = Annotated[int, Field(ge=0, lt=2**62)]
 MAX_TOP_K = 4096
 ENGINE_KEYS = ("engine", "vllm", "server", "served_name", "server_timeout", "requests")
@@ -139,6 +140,8 @@ class CacheSettings(Section):
     """K, the budget of stored entries for each token: its likeliest tokens, and any draws from the tail."""
     tail: Literal["sample", "bucket"] = "sample"
     """`sample` draws from the tail, without bias; `bucket` keeps the top K and the tail's mass."""
+    codec: SparseCodecName | None = None
+    """How sparse targets are stored: by default `sparse/2`, or as the cache began. Old releases read `sparse/1`."""
     temperature: float = Field(default=1.0, gt=0)
     """The temperature at which the targets are captured."""
     exact: bool = False
@@ -181,9 +184,9 @@ class CacheSettings(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.tokens_only:
-            self.refuse_changed("exact", "hidden", "top_k", "tail", "temperature", because="with tokens_only")
+            self.refuse_changed("exact", "hidden", "top_k", "tail", "codec", "temperature", because="with tokens_only")
         if self.exact:
-            self.refuse_changed("top_k", "tail", because="with exact, which keeps the whole distribution")
+            self.refuse_changed("top_k", "tail", "codec", because="with exact, which keeps the whole distribution")
         if not self.hidden:
             self.refuse_changed("hidden_dtype", because="without hidden")
         if self.like:

@@ -18,7 +18,7 @@ READS = {
     "train": _TRAINING,
     "eval": [
         *_STUDENT,
-        *("teacher", "loss.temperature", "loss.beta", "loss.skip_first", "eval.manifest"),
+        *("teacher", "loss.temperature", "loss.beta", "loss.skew", "loss.skip_first", "eval.manifest"),
         *("train.manifests", "train.micro_batch_tokens", "train.seed"),
     ],
     "export": ["export", "student.model", "student.trust_remote_code"],
@@ -60,6 +60,7 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
     only_cross_entropy = recipe.loss.ce_weight == 1 and (command != "rounds" or recipe.rounds.fixed_share == 1)
     return [
         ("loss.divergence", only_cross_entropy, "with --ce-weight 1, which trains on cross-entropy alone"),
+        ("loss.control_variate", only_cross_entropy or recipe.loss.divergence != "forward_kl", "without forward KL"),
         ("loss.ce_weight", own_replies_only, "without --fixed-share: only rows that keep their own reply get it"),
         ("train.follow_timeout", not train.follow, "without --follow"),
         ("train.combine", len(train.manifests) == 1, "on a single cache"),

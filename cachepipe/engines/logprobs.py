@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cachepipe.cache.codec import MAX_DOCUMENT_TOKENS, MAX_ENTRIES
+from cachepipe.cache.codec import MAX_DOCUMENT_TOKENS
+from cachepipe.cache.sparse_codecs import MAX_ENTRIES
 from cachepipe.config.teacher import MAX_TOP_K
 from cachepipe.errors import InputError
 from cachepipe.targets import SparseTargets
@@ -31,6 +32,12 @@ class Capture:
     ids: NDArray[np.int64]  # [N, k], in any order
     logprobs: NDArray[np.float64]  # [N, k], -inf where a row is shorter
     altered: tuple[str, ...] = ()
+
+    def label_logprobs(self) -> NDArray[np.float64]:
+        """The log-probability [N] of each learned token, or NaN where its row does not list it."""
+        is_label = self.ids == self.input_ids[len(self.input_ids) - len(self.ids) :, None]
+        found = np.where(is_label, self.logprobs, -np.inf).max(1)
+        return np.where(found > -np.inf, found, np.nan)
 
 
 def vllm_capture(prompt: dict[str, Any]) -> Capture:
@@ -124,6 +131,7 @@ def bucket_targets(capture: Capture, *, vocab_size: int, temperature: float, alt
         "bucket",
         temperature,
         vocab_size,
+        label_logprobs=torch.from_numpy(capture.label_logprobs() - np.log(total)).float(),
     )
 
 

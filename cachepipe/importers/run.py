@@ -42,7 +42,7 @@ _AUDIT_ROWS = 2**14
 # The settings that an import uses, by section, and those that only some tools use. Any other is refused.
 _USED = {
     "data": {"eval_fraction", "max_rows", "skip_bad_rows"},
-    "cache": {"out", "temperature", "seed", "unit_rows", "shard_size", "publish", "project", "experiment"},
+    "cache": {"out", "temperature", "seed", "unit_rows", "shard_size", "codec", "publish", "project", "experiment"},
 }
 _TOOL_SETTINGS = {"distillkit": {"config"}, "easydistill": {"prompts", "template"}, "vllm": set()}
 
@@ -76,7 +76,7 @@ def import_cache(recipe: Recipe, tool: Tool, source: str) -> dict[str, Any]:
     reader = _reader(tool, source, recipe, teacher, tokenizer)
 
     total, top_k, alignment = _survey(_import_rows(reader, recipe, vocab_size))
-    codec = sparse_codec_for(existing)
+    codec = sparse_codec_for(existing, cache)
     identity = Identity(
         teacher=TeacherRecord(name=recipe.teacher.model or f"unnamed, imported from {tool}", fingerprint=tool),
         tokenizer=Origin(name=name, fingerprint=vocabulary_fingerprint(vocabulary)),

@@ -4,7 +4,8 @@
     chunked_triton.py   chooses between torch and Triton, and checks each kernel on first use
     chunked.py          runs the lm_head a chunk of rows at a time, and makes the gradients of its inputs
     gradients.py        overwrites a chunk's logits with a loss's gradient, in torch; kernel.py does so in Triton
+    sampled.py          estimates a divergence from sampled targets, and gives its gradient as weights on their tokens
     hidden.py           the loss on hidden states
 
-The default loss, forward KL on sampled targets, is computed as a weighted cross-entropy: `gradients.cross_entropy_`.
+On sampled targets, a loss is computed as a weighted cross-entropy: `gradients.cross_entropy_`.
 """

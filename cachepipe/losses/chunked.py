@@ -11,13 +11,14 @@ These are the three matrix products of plain fine-tuning. An exact teacher adds 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
-from cachepipe.losses import gradients
+from cachepipe.losses import gradients, sampled
 from cachepipe.targets import ExactTargets, LMHead, SparseTargets, Targets
 from cachepipe.tensors import at_least_fp32, block_rows, chunk_rows, logits_buffer
 
@@ -31,7 +32,8 @@ class Term:
     targets: Targets | Tensor
     weight: float = 1.0
     divergence: str = "forward_kl"
-    beta: float = 0.5
+    beta: float = 0.5  # the teacher's share of the mixture, in JSD and skew KL
+    control_variate: bool = False  # for forward KL on a sample: see `sampled.py`
 
     def __post_init__(self) -> None:
         if self.divergence not in DIVERGENCES:
@@ -43,12 +45,10 @@ class Term:
 
     @property
     def is_cross_entropy(self) -> bool:
-        """True for token ids, and for the default loss, forward KL on sampled targets.
-
-        With stored weights w, the latter is estimated by -sum(w * log q) minus the teacher's entropy.
-        """
-        if isinstance(self.targets, SparseTargets):
-            return self.targets.tail == "sample" and self.divergence == "forward_kl"
+        """Whether its gradient is that of a weighted cross-entropy: for token ids, and for what a sample estimates."""
+        if isinstance(self.targets, SparseTargets) and self.targets.tail == "sample":
+            content = "bare sample" if self.targets.log_counts is None else "sample"
+            return content in DIVERGENCES[self.divergence].unbiased_on
         return isinstance(self.targets, Tensor)
 
 
@@ -162,32 +162,29 @@ class ChunkedLoss:
     def _cross_entropy_pass_(self, logits: Tensor, indices: list[int], rows: slice) -> None:
         """Compute several cross-entropy terms with one softmax."""
         terms = [self.terms[index] for index in indices]
-        ids, probs, entropies = zip(*(self._weighted_tokens(term, rows) for term in terms), strict=True)
-        weights = [self._gradient_weight(term) or 0.0 for term in terms]
-        target_weights = torch.cat([each * weight for each, weight in zip(probs, weights, strict=True)], 1)
-        logprobs = self._cross_entropy_(logits, torch.cat(ids, 1), target_weights, sum(weights), terms[0].temperature)
-        by_term = logprobs.split([each.shape[1] for each in ids], 1)
-        for index, student_logprobs, teacher_probs, entropy in zip(indices, by_term, probs, entropies, strict=True):
-            cross_entropy = -(teacher_probs * student_logprobs).where(teacher_probs > 0, 0).sum(1)
-            self.sums[index] += (cross_entropy - entropy).sum()
+        targets = [term.targets[rows] for term in terms]
+        ids = [each[:, None] if isinstance(each, Tensor) else cast(SparseTargets, each).ids.long() for each in targets]
 
-    def _weighted_tokens(self, term: Term, rows: slice) -> tuple[Tensor, Tensor, Tensor | float]:
-        """A cross-entropy term's ids [n, W], their probabilities, and the entropy that makes it a KL."""
-        targets = term.targets[rows]
-        if isinstance(targets, Tensor):
-            return targets[:, None], self.sums.new_ones(len(targets), 1), 0.0
-        assert isinstance(targets, SparseTargets)
-        probs = targets.log_weights.to(self.sums.dtype).exp()
-        probs /= probs.sum(1, keepdim=True)  # rounding would otherwise leak into every token's gradient
-        return targets.ids.long(), probs, targets.entropy()
+        def weigh(logprobs: Tensor) -> Tensor | None:
+            by_term, weights = logprobs.split([each.shape[1] for each in ids], 1), []
+            for index, term, listed, picked in zip(indices, terms, targets, by_term, strict=True):
+                if isinstance(listed, SparseTargets):
+                    losses, signed = sampled.estimate(
+                        listed, picked, term.divergence, term.beta, control_variate=term.control_variate
+                    )
+                else:
+                    losses, signed = -picked, torch.ones_like(picked)
+                self.sums[index] += losses.sum()
+                weights.append(signed * (self._gradient_weight(term) or 0.0))
+            return torch.cat(weights, 1) if self.wants_gradient else None
+
+        self._cross_entropy_(logits, torch.cat(ids, 1), weigh, terms[0].temperature)
 
     # Here these three take logits over the temperature, and a teacher's log-probabilities. `TritonLoss` replaces them
     # and `_chunk_`, and passes raw logits for both, since its kernels do that arithmetic.
 
-    def _cross_entropy_(
-        self, logits: Tensor, ids: Tensor, target_weights: Tensor, weight: float, temperature: float
-    ) -> Tensor:
-        return gradients.cross_entropy_(logits, ids, target_weights, weight if self.wants_gradient else None)
+    def _cross_entropy_(self, logits: Tensor, ids: Tensor, weigh: gradients.Weigh, temperature: float) -> None:
+        gradients.cross_entropy_(logits, ids, weigh)
 
     def _bucket_(self, logits: Tensor, targets: SparseTargets, term: Term) -> Tensor:
         return gradients.bucket_(logits, targets, term.divergence, term.beta, self._gradient_weight(term))

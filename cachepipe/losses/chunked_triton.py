@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cachepipe.errors import first_line
 from cachepipe.losses.chunked import ByTeacher, ChunkedLoss, Term, matmul_dtype
+from cachepipe.losses.gradients import Weigh
 from cachepipe.targets import ExactTargets, LMHead, SparseTargets, Tail, Targets
 from cachepipe.tensors import logits_buffer, with_padding
 
@@ -48,12 +49,10 @@ class TritonLoss(ChunkedLoss):
             with_padding(raw_logits).add_(others)
         self._add_bias_gradient(raw_logits)
 
-    def _cross_entropy_(
-        self, logits: Tensor, ids: Tensor, target_weights: Tensor, weight: float, temperature: float
-    ) -> Tensor:
+    def _cross_entropy_(self, logits: Tensor, ids: Tensor, weigh: Weigh, temperature: float) -> None:
         from cachepipe.losses.kernel import Logits, cross_entropy_
 
-        return cross_entropy_(Logits.of(logits, self.lm_head, temperature), ids, target_weights, weight)
+        cross_entropy_(Logits.of(logits, self.lm_head, temperature), ids, weigh)
 
     def _bucket_(self, logits: Tensor, targets: SparseTargets, term: Term) -> Tensor:
         from cachepipe.losses.kernel import Logits, bucket_
@@ -99,7 +98,7 @@ def kernel_works(device: torch.device, dtype: torch.dtype, targets: str, diverge
 
 
 def _kernel_of(term: Term) -> tuple[str, str]:
-    """Return the kernel that a term needs. Divergences other than forward KL take a sampled tail as a bucket."""
+    """Return the kernel that a term needs. A divergence that a sample cannot estimate takes its tail as a bucket."""
     if term.is_cross_entropy:
         return "sample", "forward_kl"
     return "exact" if isinstance(term.targets, ExactTargets) else "bucket", term.divergence

@@ -23,14 +23,17 @@ def sparse_kl(
     bias: Tensor | None = None,
     scale: float = 1.0,
     softcap: float | None = None,
+    *,
+    control_variate: bool = False,
 ) -> Tensor:
     """T^2 x KL(teacher, student), summed over rows, where T is the temperature of `targets`.
 
     `hidden` [N, H] holds the states that enter the student's lm_head, one for each row of `targets`.
     `head_weight` is [V, H].
     The student's logits are softcap * tanh(scale * (hidden @ head_weight.T + bias) / softcap).
+    With `control_variate` the value is the same, and its gradient on sampled targets is the one that `train` uses.
     """
-    term = Term(targets.to(hidden.device), weight=targets.temperature**2)
+    term = Term(targets.to(hidden.device), weight=targets.temperature**2, control_variate=control_variate)
     return fused_loss(hidden, LMHead(head_weight, bias, scale, softcap), [term])[0]
 
 

@@ -6,6 +6,7 @@ Each function overwrites the logits, which must already be divided by the temper
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,19 +19,19 @@ from cachepipe.tensors import NEG_INF
 # that only the student has.
 LOG_ZERO = -80.0
 _LOG2_E = math.log2(math.e)
+Weigh = Callable[[Tensor], Tensor | None]
 
 
-def cross_entropy_(logits: Tensor, ids: Tensor, target_weights: Tensor, weight: float | None) -> Tensor:
-    """Cross-entropy against a few weighted tokens a row. Returns the student's log-probabilities at `ids` [N, W].
+def cross_entropy_(logits: Tensor, ids: Tensor, weigh: Weigh) -> None:
+    """Cross-entropy against a few tokens a row, `ids` [N, W], whose weights may depend on the student.
 
-    The loss is -sum(w * log q), where w is `target_weights` [N, W] and each of its rows sums to `weight`. Its gradient
-    is weight * q - w.
+    `weigh` gets the student's log-probabilities there. It returns weights w [N, W] of any sign and sum, or None if no
+    gradient is wanted. The gradient is q * sum(w) - w.
     """
     picked = logits.gather(1, ids)
     log_total, sums = _exp_(logits)
-    if weight is not None:
-        logits.mul_(weight / sums).scatter_add_(1, ids, -target_weights)
-    return picked - log_total
+    if (weights := weigh(picked - log_total)) is not None:
+        logits.mul_(weights.sum(1, keepdim=True) / sums).scatter_add_(1, ids, -weights)
 
 
 def bucket_(logits: Tensor, targets: SparseTargets, divergence: str, beta: float, weight: float | None) -> Tensor:

@@ -40,13 +40,14 @@ class Logits(NamedTuple):
         return cls(raw, raw.stride(0), raw.shape[1], bias, float(lm_head.scale), softcap, 1 / temperature)
 
 
-def cross_entropy_(student: Logits, ids: Tensor, target_weights: Tensor, weight: float) -> Tensor:
-    """As `gradients.cross_entropy_`. Returns the student's log-probabilities at `ids` [N, W]."""
-    ids, target_weights = ids.int().contiguous(), target_weights.float().contiguous()
-    logprobs = torch.empty_like(target_weights)
-    arguments = ids, target_weights, logprobs, ids.shape[1], float(weight)
-    _launch(cross_entropy_kernel, student, *arguments, ENTRIES=_slots(ids))
-    return logprobs
+def cross_entropy_(student: Logits, ids: Tensor, weigh: gradients.Weigh) -> None:
+    """As `gradients.cross_entropy_`: one kernel reads the logits before `weigh`, and another overwrites them."""
+    ids = ids.int().contiguous()
+    logprobs, log_totals = (ids.new_empty(shape, dtype=torch.float32) for shape in (ids.shape, len(ids)))
+    _launch(logprobs_kernel, student, ids, logprobs, log_totals, ids.shape[1], ENTRIES=_slots(ids))
+    if (weights := weigh(logprobs)) is not None:
+        arguments = ids, weights.float().contiguous(), log_totals, ids.shape[1]
+        _launch(cross_entropy_kernel, student, *arguments, ENTRIES=_slots(ids))
 
 
 def bucket_(student: Logits, targets: SparseTargets, divergence: str, beta: float, weight: float) -> Tensor:
@@ -143,6 +144,13 @@ def _over_outcomes(
     elif DIVERGENCE == "reverse_kl":
         logprob_grads = student * (student_logprobs - teacher_logprobs)
         losses = logprob_grads
+    elif DIVERGENCE == "tvd":
+        logprob_grads = tl.where(student < teacher, -student, 0.0)
+        losses = tl.where(teacher < student, 0.0, teacher - student)  # unlike `maximum`, this keeps a NaN
+    elif DIVERGENCE == "skew_kl":
+        mixture = tl.maximum(beta * teacher + (1 - beta) * student, 1e-37)
+        logprob_grads = (beta - 1) * student * (teacher / mixture)
+        losses = teacher * (teacher_logprobs - tl.log(mixture)) + 0 * student  # which keeps a NaN
     else:
         tl.static_assert(DIVERGENCE == "jsd", "this divergence has no branch in the kernel")
         mixture = tl.log(tl.maximum(beta * teacher + (1 - beta) * student, 1e-37))
@@ -152,13 +160,30 @@ def _over_outcomes(
 
 
 @triton.jit(do_not_specialize=["entries"])
+def logprobs_kernel(
+    student: Logits,
+    ids_pointer: tl.tensor,
+    logprobs_pointer: tl.tensor,
+    log_totals_pointer: tl.tensor,
+    entries: tl.tensor,
+    ENTRIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    listed = tl.arange(0, ENTRIES) < entries
+    slots = tl.program_id(0).to(tl.int64) * entries + tl.arange(0, ENTRIES)
+    picked, _ = _logits(student, tl.load(ids_pointer + slots, mask=listed, other=0))
+    log_total = _logsumexp(student, BLOCK)
+    tl.store(logprobs_pointer + slots, picked - log_total, mask=listed)
+    tl.store(log_totals_pointer + tl.program_id(0), log_total)
+
+
+@triton.jit(do_not_specialize=["entries"])
 def cross_entropy_kernel(
     student: Logits,
     ids_pointer: tl.tensor,
     weights_pointer: tl.tensor,
-    logprobs_pointer: tl.tensor,
+    log_totals_pointer: tl.tensor,
     entries: tl.tensor,
-    total_weight: tl.tensor,
     ENTRIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -167,8 +192,8 @@ def cross_entropy_kernel(
     slots = first + tl.arange(0, ENTRIES)
     ids = tl.load(ids_pointer + slots, mask=listed, other=0)
     picked, slope = _logits(student, ids)
-    log_total = _logsumexp(student, BLOCK)
-    tl.store(logprobs_pointer + slots, picked - log_total, mask=listed)
+    log_total = tl.load(log_totals_pointer + tl.program_id(0))
+    total_weight = tl.sum(tl.load(weights_pointer + slots, mask=listed, other=0.0), 0)
 
     # The listed columns are written again, whole, so that softmax minus weight is rounded once and not twice.
     # An id that is listed twice gets the same value from both of its entries.

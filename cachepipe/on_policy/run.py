@@ -49,7 +49,7 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     teacher = choose_teacher(teacher_files, recipe.model_copy(update={"cache": cache}))
     tokenizer = teacher_files.tokenizer()
     device = available_devices(recipe.teacher.devices, role="teacher")[0]
-    identity = teacher.identity(tokenizer, cache, device, _sparse_codec(out))
+    identity = teacher.identity(tokenizer, cache, device, cache.codec or _sparse_codec(out))
     own_tokenizer = (
         teacher_files if recipe.student.random_init and not student.has_tokenizer() else student
     ).tokenizer()
@@ -102,6 +102,6 @@ def _cache_settings(recipe: Recipe) -> CacheSettings:
         if recipe.cache.exact:
             raise InputError("rounds.sparse and cache.exact contradict each other. Leave one out.")
         return recipe.cache.model_copy(update={"temperature": recipe.loss.temperature or recipe.cache.temperature})
-    if sparse_only := {"top_k", "tail"} & set(recipe.cache.changed()):
+    if sparse_only := {"top_k", "tail", "codec"} & set(recipe.cache.changed()):
         raise InputError(f"cache.{min(sparse_only)} has no effect on exact targets. Set rounds.sparse = true.")
     return recipe.cache.model_copy(update={"exact": True})

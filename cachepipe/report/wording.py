@@ -8,7 +8,9 @@ from cachepipe.logs import size_text
 METRIC_LABELS = {
     **{name: divergence.label for name, divergence in DIVERGENCES.items()},
     "cross_entropy": "cross-entropy",
+    "teacher_cross_entropy": "teacher's cross-entropy",
     "perplexity": "perplexity",
+    "teacher_perplexity": "teacher's perplexity",
     "top1_agreement": "top-1 agreement",
 }
 
@@ -17,11 +19,12 @@ def targets_text(targets: dict[str, Any]) -> str:
     if targets["kind"] == "none":
         return "none (tokens only)"
     kinds = {
-        "sample": "top + tail sample, K = {top_k}",
+        "sample": "top + tail sample, K = {top_k}, {codec}",
         "bucket": "top {top_k} + tail mass",
         "exact": "exact, {codec}",
     }
-    kind = kinds[targets["kind"]].format(**targets).removesuffix("/1")
+    codec = targets["codec"].removesuffix("/1") if targets["kind"] == "exact" else targets["codec"]
+    kind = kinds[targets["kind"]].format(**targets | {"codec": codec})
     return f"{kind}, temperature {targets['temperature']:g}, vocabulary {targets['vocab_size']:,}"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from cachepipe.cache.ledger import Ledger
-from cachepipe.cache.records import Identity
+from cachepipe.cache.records import Identity, TargetsRecord
 from cachepipe.config.student import LossSettings
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
@@ -72,16 +72,27 @@ def resolve_loss(
                 f"{name} was captured at temperature {targets.temperature:g}, and sparse targets hold only there. "
                 f"Leave --temperature out, or cache again with --temperature {loss.temperature:g} or --exact."
             )
-        if targets.kind == "sample" and "sample" not in DIVERGENCES[loss.divergence].unbiased_on:
-            log.warning(
-                "On sampled targets %s sees only each target's few top tokens, and is greatly underestimated. "
-                "Cache with --exact or --tail bucket.",
-                loss.divergence,
-            )
+        _warn_of_bound(name, targets, loss.divergence)
         weight = join_weights[number] / sum(join_weights) if join_weights else 1.0
         temperature = loss.temperature or targets.temperature
         specs.append(LossSpec(weight, temperature, loss.ce_weight or 0.0, layer_pairs, targets.width))
     return specs
+
+
+def _warn_of_bound(name: str, targets: TargetsRecord, divergence: str) -> None:
+    """Say so if these targets give only a lower bound of a divergence other than forward KL, and what would not."""
+    unbiased_on = DIVERGENCES[divergence].unbiased_on
+    if targets.content in unbiased_on or divergence == "forward_kl":
+        return
+    cure = "A new cache with the default targets gives it without bias" if "sample" in unbiased_on else "Use --exact"
+    if targets.kind == "bucket":
+        log.warning("%s has bucket targets, so %s is a lower bound. %s.", name, divergence, cure)
+        return
+    log.warning(
+        "On the sampled targets of %s, in %s, %s sees only each target's few top tokens. It is a lower bound, and "
+        "greatly underestimated. %s.",
+        *(name, targets.codec, divergence, cure),
+    )
 
 
 def trained_metric(ce_weights: Collection[float], loss: LossSettings) -> str:
@@ -94,7 +105,9 @@ def trained_metric(ce_weights: Collection[float], loss: LossSettings) -> str:
 def _check_tokens_only(name: str, loss: LossSettings, *, joined: bool, alone: bool) -> None:
     if joined:
         raise InputError(f"{name} holds tokens only, so it adds nothing to a join. Use --ce-weight in its place.")
-    if alone and (loss.ce_weight not in (None, 1) or {"divergence", "temperature", "beta"} & set(loss.changed())):
+    if alone and (
+        loss.ce_weight not in (None, 1) or {"divergence", "temperature", "beta", "skew"} & set(loss.changed())
+    ):
         raise InputError(f"{name} holds tokens only, so it allows cross-entropy alone. Leave the loss's settings out.")
 
 

@@ -30,13 +30,14 @@ from cachepipe.models.outputs import TOLERANCES, plain_logits
 from cachepipe.student.build import Student, build_student
 from cachepipe.student.export import check_student, write_student
 from cachepipe.student.loss_spec import LossSpec
-from cachepipe.targets import ExactTargets, Targets
+from cachepipe.targets import ExactTargets, SparseTargets, Targets
 from cachepipe.tensors import block_rows, chunk_rows, move
 from cachepipe.training.collate import LossGroup, MicroBatch
 from cachepipe.training.metrics import add_up
 from cachepipe.training.objective import TOKENS, Footprint, Objective
 
 _TEXT_PROMPT_TOKENS, _LONGEST_PROMPT = 12, 512
+_TEACHER_CE = "teacher_cross_entropy"
 
 
 class DistillObjective(Objective):
@@ -94,7 +95,7 @@ class DistillObjective(Objective):
             spec = self.loss_specs[teacher.cache]
             if teacher.targets is not None and ce_weight < 1:
                 weight = (1 - ce_weight) * spec.weight * spec.temperature**2
-                terms.append(Term(self._on_device(teacher.targets), weight, settings.divergence, settings.beta))
+                terms.append(self._term(self._on_device(teacher.targets), settings.divergence, weight))
                 teacher_weights.append(spec.weight)
         if ce_weight:
             terms.append(Term(move(group.labels, self.device), ce_weight))
@@ -118,6 +119,9 @@ class DistillObjective(Objective):
             sums |= {name: total, name + TOKENS: zero + applies * len(group.labels)}
         return sums
 
+    def _term(self, targets: Targets, divergence: str, weight: float = 1.0) -> Term:
+        return Term(targets, weight, divergence, self.settings.teacher_share(divergence), self.settings.control_variate)
+
     def _ce_weight(self, group: LossGroup) -> float:
         """The share of cross-entropy. On the student's own replies it would only reinforce what they already are."""
         if not any(teacher.targets is not None for teacher in group.teachers):
@@ -128,7 +132,7 @@ class DistillObjective(Objective):
     def eval_step(self, batch: MicroBatch) -> dict[str, Tensor]:
         """Every divergence, and the cross-entropy on the text. Several teachers are averaged by their weights."""
         names = (*DIVERGENCES, "top1_agreement", "distill_tokens", "cross_entropy", "accuracy", "loss")
-        totals = {name: torch.zeros((), dtype=torch.float64, device=self.device) for name in names}
+        totals = {name: torch.zeros((), dtype=torch.float64, device=self.device) for name in (*names, _TEACHER_CE)}
         with self.autocast():
             final = self.backbone.run(batch.input_ids)["final"]
             for group in batch.groups:
@@ -136,8 +140,8 @@ class DistillObjective(Objective):
                     each.cache: self._on_device(each.targets) for each in group.teachers if each.targets is not None
                 }
                 pairs = [(cache, name) for cache in targets for name in DIVERGENCES]
-                terms = [Term(targets[cache], divergence=name, beta=self.settings.beta) for cache, name in pairs]
-                terms.append(Term(move(group.labels, self.device)))
+                terms = [self._term(targets[cache], name) for cache, name in pairs]
+                terms.append(Term(labels := move(group.labels, self.device)))
                 hidden = final[move(group.positions, self.device)]
                 sums, agreements = evaluate_terms(hidden, self.backbone.lm_head(), terms)
                 ce_weight = self._ce_weight(group) if self.best_metric == "loss" else 1.0
@@ -149,22 +153,36 @@ class DistillObjective(Objective):
                         totals["loss"] += (1 - ce_weight) * weight * targets[cache].temperature ** 2 * sums[index]
                     if name == "forward_kl":  # a teacher's terms all count the same agreement
                         totals["top1_agreement"] += weight * agreements[index]
+                        totals[_TEACHER_CE] += weight * self._teacher_cross_entropy(targets[cache], labels)
                 totals["distill_tokens"] += len(group.labels) if targets else 0
                 totals["cross_entropy"] += sums[-1]
                 totals["accuracy"] += agreements[-1]
         return totals
 
+    def _teacher_cross_entropy(self, targets: Targets, labels: Tensor) -> Tensor | float:
+        """The teacher's summed loss on the text at temperature 1, or NaN if its targets do not hold that."""
+        if isinstance(targets, ExactTargets):
+            lm_head = targets.lm_head.to(self.device, self.dtype)
+            return evaluate_terms(targets.states.to(self.dtype), lm_head, [Term(labels)])[0][0]
+        assert isinstance(targets, SparseTargets)
+        is_known = targets.label_logprobs is not None and targets.temperature == 1
+        return -targets.label_logprobs.sum() if is_known else math.nan  # type: ignore[union-attr]
+
     def eval_metrics(self, sums: dict[str, float], target_kinds: Collection[str]) -> dict[str, Any]:
         """Means for a loss token, in nats. `approximate` lists the divergences that are only lower bounds."""
         cross_entropy, distill_tokens = sums["cross_entropy"] / sums["loss_tokens"], sums["distill_tokens"]
         kinds = set(target_kinds) - {"none"}
+        # The teacher's figures stand beside the student's, so they must be of the same tokens.
+        has_teachers = distill_tokens == sums["loss_tokens"] and not math.isnan(sums[_TEACHER_CE])
         return {
             **{
                 name: sums[name] / distill_tokens if distill_tokens else None
                 for name in (*DIVERGENCES, "top1_agreement")
             },
             "cross_entropy": cross_entropy,
-            "perplexity": math.inf if cross_entropy > 700 else math.exp(cross_entropy),
+            "perplexity": _perplexity(cross_entropy),
+            _TEACHER_CE: sums[_TEACHER_CE] / distill_tokens if has_teachers else None,
+            "teacher_perplexity": _perplexity(sums[_TEACHER_CE] / distill_tokens) if has_teachers else None,
             "accuracy": sums["accuracy"] / sums["loss_tokens"],
             **({"loss": sums["loss"] / sums["loss_tokens"]} if self.best_metric == "loss" else {}),
             "loss_tokens": round(sums["loss_tokens"]),
@@ -273,6 +291,10 @@ class DistillObjective(Objective):
         if isinstance(targets, ExactTargets | StoredTargets) and self.settings.temperature:
             targets = replace(targets, temperature=self.settings.temperature)
         return targets.to(self.device)
+
+
+def _perplexity(cross_entropy: float) -> float:
+    return math.inf if cross_entropy > 700 else math.exp(cross_entropy)
 
 
 def _prompt_length(document: Tokenized) -> int:

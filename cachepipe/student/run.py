@@ -78,7 +78,7 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
     has_teacher = any(ledger.plan.identity.targets.kind != "none" for ledger in eval_ledgers or ledgers)
     best_metric = trained_metric([spec.ce_weight for spec in specs], recipe.loss) if has_teacher else "cross_entropy"
     origins = Origins.of([ledger.plan.identity for ledger in ledgers])
-    data = TrainingData(ledgers, eval_ledger, recipe.eval.max_tokens, out)
+    data = TrainingData(ledgers, eval_ledger, recipe.eval.max_tokens, out, learns_targets=recipe.loss.ce_weight != 1)
     return replace(
         distillation_job(folder, student, origins, specs, partial(CacheLoader, data), best_metric), data=data
     )

@@ -218,4 +218,5 @@ class LogprobsScorer(EngineScorer):
         except InputError as error:
             problem = str(error).partition(". ")[0]
             raise EngineError(f"{self.engine.name} gave a bad answer on {document.source}: {problem}.") from None
-        return Document.of(document, targets)
+        labels = torch.from_numpy(capture.label_logprobs()[learned]).float()  # from all that was listed
+        return Document.of(document, replace(targets, label_logprobs=labels))

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from cachepipe.cache.assets import read_tokenizer
-from cachepipe.cache.codec import MAX_ENTRIES, sparse_codec
+from cachepipe.cache.codec import sparse_codec
 from cachepipe.cache.ledger import Ledger, nothing_kept
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.plan import existing_cache, new_plan, require_same, sparse_codec_for
 from cachepipe.cache.records import CONTEXT_CODEC, SYSTEM_PROMPT_KEY, Identity, Origin, Plan
 from cachepipe.cache.shard import state_bytes
+from cachepipe.cache.sparse_codecs import MAX_ENTRIES
 from cachepipe.cache.store import open_store
 from cachepipe.cache.store.base import Store
 from cachepipe.config.data import DataSettings
@@ -73,7 +74,7 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
     model = _model_source(recipe, existing)
     tokenizer = (model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)).tokenizer()
     teacher = choose_teacher(model, recipe, existing.plan.identity if existing and existing.manifest else None)
-    identity = teacher.identity(tokenizer, cache, placement.workers[0][0], sparse_codec_for(existing))
+    identity = teacher.identity(tokenizer, cache, placement.workers[0][0], sparse_codec_for(existing, cache))
 
     unit_source: UnitSource
     unit_rows: int | None

@@ -1,7 +1,6 @@
 """From a teacher's hidden states to the targets that a cache stores, on the device that holds the states."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -41,10 +40,10 @@ def build_targets(
         targets, size = ExactTargets(_to_host(final), lm_head, record.temperature, record.vocab_size), final.nbytes
     else:
         offsets = torch.cat([_draw_offsets(document, identity.seed) for document in documents])
-        sparse = _sparse_targets(final, offsets, lm_head, identity)
+        labels = torch.from_numpy(np.concatenate([each.input_ids[each.loss_mask] for each in documents]))
+        sparse = _sparse_targets(final, offsets, labels, lm_head, identity)
         finite[positions] &= sparse.finite().to(finite.device)
-        copies = {name: _to_host(value) for name, value in vars(sparse).items() if torch.is_tensor(value)}
-        targets, size = replace(sparse, **copies), 2 * sparse.ids.nbytes  # type: ignore[arg-type]
+        targets, size = sparse.map(_to_host), 3 * sparse.ids.nbytes
     hidden, finite = {layer: _to_host(values) for layer, values in stored.items()}, _to_host(finite)
     devices = {lm_head.weight.device, *(values.device for values in states.values())}
     copied = [torch.cuda.current_stream(device).record_event() for device in devices if device.type == "cuda"]
@@ -63,21 +62,23 @@ def _draw_offsets(document: Tokenized, seed: int) -> Tensor:
     return seeded_uniforms([seed, content], len(document.input_ids))[torch.from_numpy(document.loss_mask)]
 
 
-def _sparse_targets(final: Tensor, offsets: Tensor, lm_head: LMHead, identity: Identity) -> SparseTargets:
+def _sparse_targets(
+    final: Tensor, offsets: Tensor, labels: Tensor, lm_head: LMHead, identity: Identity
+) -> SparseTargets:
     """Run the lm_head on `final` [N, H] in chunks, and reduce each block of logits as soon as it exists."""
     weight, record = lm_head.weight, identity.targets
     assert record.top_k and record.kind in ("sample", "bucket")
     chunks = max(1, -(-len(final) // chunk_rows(len(weight), weight.dtype, weight.device)))
     buffer = logits_buffer(-(-len(final) // chunks), len(weight), weight)
     block_size, parts = block_rows(len(weight), weight.device), []
-    on_device = final.to(weight), move(offsets, weight.device)
-    for hidden, chunk_offsets in zip(*(tensor.tensor_split(chunks) for tensor in on_device), strict=True):
+    on_device = final.to(weight), move(offsets, weight.device), move(labels, weight.device)
+    for hidden, *by_row in zip(*(tensor.tensor_split(chunks) for tensor in on_device), strict=True):
         raw_logits = torch.mm(hidden, weight.T, out=buffer[: len(hidden)])
-        for block, block_offsets in zip(raw_logits.split(block_size), chunk_offsets.split(block_size), strict=True):
+        for block, *of_block in zip(*(each.split(block_size) for each in (raw_logits, *by_row)), strict=True):
             logits = lm_head.to_logits_(at_least_fp32(block))
             parts.append(
                 SparseTargets.from_logits_(
-                    logits, block_offsets, top_k=record.top_k, tail=record.kind, temperature=record.temperature
+                    logits, *of_block, top_k=record.top_k, tail=record.kind, temperature=record.temperature
                 )
             )
     return cat_sparse(parts)

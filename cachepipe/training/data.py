@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 
 from cachepipe.cache.ledger import Ledger
@@ -18,6 +18,9 @@ from cachepipe.training.sampler import no_training_documents
 log = logging.getLogger(__name__)
 _FEW_STEPS = 10
 _UNEVEN = 4  # how many times more passes over one cache than over another earn a warning
+_SEVERAL_PASSES = 2.5
+LARGE_TOP_K = 224
+_GAIN_IN_FIVE_PASSES = {"sample": "about 88%", "bare sample": "about 80%"}  # from docs/benchmarks.md
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class TrainingData:
     eval_ledger: Ledger | None = None
     eval_tokens: int = 0
     run_folder: Path | None = None  # where what has been worked out about them is kept
+    learns_targets: bool = True  # and not the text alone
 
     def schedule(self, settings: TrainSettings, *, sized: bool = True) -> Schedule:
         """Work out the run's length. Without `sized` the caches' sizes are left out, as --follow needs."""
@@ -90,6 +94,20 @@ class TrainingData:
             return Schedule(sizes, weights, settings.steps, round(settings.steps * step_tokens))
         epochs = settings.epochs or 1
         return Schedule(sizes, weights, epochs * math.ceil(sum(sizes) / step_tokens), epochs * sum(sizes))
+
+    def warn_of_repeated_samples(self, schedule: Schedule, settings: TrainSettings) -> None:
+        """Say what several passes over a cache's one sample of the tail cost, and what would cost less."""
+        passes = schedule.passes() if schedule.epoch_tokens else [float(settings.epochs or 1)]  # as with --follow
+        for ledger, times in zip(self.ledgers, cycle(passes)):
+            targets = ledger.plan.identity.targets
+            is_large = targets.content == "sample" and (targets.top_k or 0) >= LARGE_TOP_K
+            if self.learns_targets and targets.kind == "sample" and times >= _SEVERAL_PASSES and not is_large:
+                log.warning(
+                    "The run makes %.3g passes over %s, which holds one sample of the teacher's tail, and the student "
+                    "will learn some of its noise. In our benchmark, five passes over a default cache give %s of a "
+                    "live teacher's gain. For less noise, make a new cache with --top-k %d or --exact.",
+                    *(times, ledger.store.location, _GAIN_IN_FIVE_PASSES[targets.content], LARGE_TOP_K),
+                )
 
     def mean_length(self) -> float:
         """The tokens of a document, by each cache's first unit. That is the same whether or not it is finished."""

@@ -105,7 +105,7 @@ def _decoded_bytes(entry: Entry) -> int:
     identity = entry.shard.identity
     states = identity.states().get("targets")
     return 8 * entry.tokens + entry.loss_tokens * (
-        16 + (row_bytes(states) if states else 8 * (identity.targets.top_k or 0))
+        16 + (row_bytes(states) if states else 12 * (identity.targets.top_k or 0))
     )
 
 

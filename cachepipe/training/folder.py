@@ -93,7 +93,10 @@ def read_record(folder: Path) -> dict[str, Any]:
     try:
         record = json.loads((folder / RUN).read_bytes())
         measure, amount = record["length"]
-        return {**record, "identity": dict(record["identity"]), "length": (measure, amount), "result": record["result"]}
+        # A setting that a later release added was, in effect, at its default.
+        identity = dict(record["identity"])
+        identity |= {name: defaults | identity[name] for name, defaults in run_identity(Recipe()).items()}
+        return {**record, "identity": identity, "length": (measure, amount), "result": record["result"]}
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder / RUN} is damaged. Restore it, or choose another --out.") from None
 
@@ -166,9 +169,6 @@ class RunFolder:
         if (measure == "rounds") != (self.length[0] == "rounds"):
             command = "rounds" if measure == "rounds" else "train"
             raise InputError(f"{self.path} holds a run of `cachepipe {command}`. Choose another --out.")
-        # A setting that a later release added was, in effect, at its default.
-        defaults = run_identity(Recipe())
-        identity |= {name: defaults[name] | identity[name] for name in defaults}
         if self.retried_step():
             identity["optimizer"]["lr"] = self.identity["optimizer"]["lr"]
         changes = differences(identity, self.identity)

@@ -32,7 +32,7 @@ class Example(NamedTuple):
 
     @property
     def target_kinds(self) -> list[str]:
-        return [entry.shard.identity.targets.kind for entry in self.entries]
+        return [entry.shard.identity.targets.content for entry in self.entries]
 
 
 class ZippedCaches:

@@ -5,8 +5,8 @@ from cachepipe.cache.codec import SPARSE_CODECS, SparseCodec
 
 
 def make_a_second_codec_the_default(patch):
-    """Add a codec that stores the bytes of sparse/1 backwards, so that neither can read the other's."""
-    first = SPARSE_CODECS["sparse/1"]
+    """Add a codec that stores the bytes of sparse/2 backwards, so that neither can read the other's."""
+    first = SPARSE_CODECS["sparse/2"]
     backwards = SparseCodec(
         encode=lambda targets: first.encode(targets)[::-1],
         decode=lambda frames, counts, record: first.decode([frame[::-1] for frame in frames], counts, record),

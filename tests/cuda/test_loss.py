@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cachepipe
+from cachepipe.divergences import DIVERGENCES
 from cachepipe.losses.chunked import Term
 from cachepipe.losses.fused import fused_loss
 from cachepipe.targets import ExactTargets, LMHead
@@ -53,8 +54,12 @@ def test_a_real_vocabulary_in_bf16_is_as_precise_as_full_logits(kind, divergence
     def on_full_logits(hidden, weight):
         logprobs = (hidden @ weight.T).double().log_softmax(1)
         loss = 0.1 * torch.nn.functional.nll_loss(logprobs, labels, reduction="sum")
-        if kind == "sample":
+        if (kind, divergence) == ("sample", "forward_kl"):
             return loss - (targets.dense() * logprobs[:, :vocab]).sum() - targets.entropy().sum()
+        if kind == "sample":
+            log_ratios = logprobs.gather(1, targets.ids.long()) - targets.log_weights - targets.log_counts
+            parts, _ = DIVERGENCES[divergence].per_weight(log_ratios.where(targets.log_weights > -torch.inf, 0), 0.3)
+            return loss + (targets.log_weights.exp() * parts).sum()
         if kind == "bucket":
             top = logprobs.gather(1, targets.ids.long())
             logprobs = torch.cat([top, (1 - top.exp().sum(1, keepdim=True)).log()], 1)

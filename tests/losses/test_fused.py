@@ -12,7 +12,7 @@ from cachepipe.targets import ExactTargets, LMHead
 from tests import tiny
 
 ROWS, WIDTH, VOCAB = 23, 6, 50
-KINDS = ["forward_kl", "reverse_kl", "jsd"]
+KINDS = ["forward_kl", "reverse_kl", "jsd", "tvd", "skew_kl"]
 
 
 @pytest.fixture(autouse=True)
@@ -250,5 +250,5 @@ def test_a_gradient_that_is_kept_survives_later_calls():
 
 
 def test_an_unknown_divergence_is_refused():
-    with pytest.raises(InputError, match="no divergence 'tvd'"):
-        Term(torch.zeros(1), divergence="tvd")
+    with pytest.raises(InputError, match="no divergence 'chi2'"):
+        Term(torch.zeros(1), divergence="chi2")

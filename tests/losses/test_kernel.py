@@ -16,7 +16,8 @@ from cachepipe.losses.chunked_triton import TritonLoss, kernel_works
 from cachepipe.targets import ExactTargets, LMHead
 from cachepipe.tensors import logits_buffer
 
-KERNELS = [("sample", "forward_kl")] + [(kind, name) for kind in ("bucket", "exact") for name in DIVERGENCES]
+KERNELS = [("sample", name) for name, each in DIVERGENCES.items() if "sample" in each.unbiased_on]
+KERNELS += [(kind, name) for kind in ("bucket", "exact") for name in DIVERGENCES]
 
 
 def assert_implementations_agree(hidden, head, terms, tolerance):
@@ -42,7 +43,7 @@ def assert_kernel_matches_torch(device, dtype, tolerance, kind, divergence):
             targets = ExactTargets(torch.randn(3, 16), teacher, temperature, vocab)
         else:
             targets = Targets.from_logits(2 * torch.randn(3, vocab), top_k, kind, temperature)
-        terms = [Term(targets.to(device), 0.6, divergence, 0.3)]
+        terms = [Term(targets.to(device), 0.6, divergence, 0.3, control_variate=seed > 1)]
         terms += [Term(torch.randint(vocab, (3,)).to(device), 0.4)] * (seed != 1)
         hidden, weight = (torch.randn(rows, 8).to(device, dtype) for rows in (3, vocab + 3))
         assert_implementations_agree(
@@ -97,13 +98,15 @@ def test_the_kernels_compile_with_wide_loads_for_an_odd_vocabulary(capability, d
     head = LMHead(products, torch.zeros(5001), 0.7, 5.0) if extras else LMHead(products)
     targets = Targets.from_logits(torch.randn(2, 5001), tail="bucket")
     logits = kernel.Logits.of(products, head, 1.0)
-    kernel.cross_entropy_(logits, targets.ids, targets.log_weights, 1.0)
-    kernel.bucket_(logits, targets, "jsd" if extras else "forward_kl", 0.5, 1.0)
-    kernel.dense_(logits, logits, "jsd" if extras else "forward_kl", 0.5, 1.0)
-    assert len(compiled) == 3
+    kernel.cross_entropy_(logits, targets.ids, lambda _: targets.log_weights)
+    names = ["jsd", "tvd", "skew_kl"] if extras else ["forward_kl"]
+    for name in names:
+        kernel.bucket_(logits, targets, name, 0.5, 1.0)
+        kernel.dense_(logits, logits, name, 0.5, 1.0)
+    assert len(compiled) == 2 + 2 * len(names)
     for each in compiled:
-        assert each.asm["cubin"] and f"sm_{capability}" in each.asm["ptx"]
-        assert "ld.global.v4" in each.asm["ptx"] and "st.global.v4" in each.asm["ptx"]
+        assert each.asm["cubin"] and f"sm_{capability}" in each.asm["ptx"] and "ld.global.v4" in each.asm["ptx"]
+        assert "st.global.v4" in each.asm["ptx"] or each.name == "logprobs_kernel"  # which only reads
 
 
 @pytest.mark.parametrize(

@@ -84,11 +84,16 @@ def test_eval_gives_the_dense_metrics(kind, saved, cached):
     taught, learned = (torch.cat([tiny.logprobs(model, doc) for doc in documents]) for model in (teacher, student))
     labels = torch.cat([doc.input_ids[doc.loss_mask] for doc in documents])
     dense = run("eval", manifest=cached(saved(kind)), student=saved("gemma2"), teacher=saved(kind))
-    for name in ("forward_kl", "reverse_kl", "jsd"):
-        assert dense[name] == pytest.approx(tiny.divergence(taught, learned, name).item() / len(labels), rel=1e-4)
+    for name, share in {"forward_kl": 0, "reverse_kl": 0, "jsd": 0.5, "tvd": 0, "skew_kl": 0.1}.items():
+        expected = tiny.divergence(taught, learned, name, share).item() / len(labels)
+        assert dense[name] == pytest.approx(expected, rel=1e-4)
     sparse = run("eval", manifest=cached(saved(kind)), student=saved("gemma2"))
-    assert sparse["forward_kl"] == pytest.approx(dense["forward_kl"], rel=0.02)
-    assert (sparse["approximate"], dense["approximate"]) == (["reverse_kl", "jsd"], [])
+    for name in ("forward_kl", "jsd", "tvd", "skew_kl"):
+        assert sparse[name] == dense["from_cache"][name] == pytest.approx(dense[name], rel=0.02)
+    teachers = torch.nn.functional.nll_loss(taught, labels)
+    assert dense["teacher_cross_entropy"] == pytest.approx(teachers.item(), rel=1e-5)
+    assert sparse["teacher_perplexity"] == pytest.approx(teachers.exp().item(), rel=0.005)
+    assert (sparse["approximate"], dense["approximate"]) == (["reverse_kl"], [])
     assert sparse["loss_tokens"] == len(labels)
     assert sparse["cross_entropy"] == pytest.approx(torch.nn.functional.nll_loss(learned, labels).item(), rel=1e-5)
     assert sparse["top1_agreement"] == pytest.approx((taught.argmax(1) == learned.argmax(1)).double().mean().item())

@@ -69,7 +69,7 @@ def test_a_half_written_cache_keeps_its_codec_when_the_default_changes(job, cach
     for path in (job["out"] / "manifest.json", commits(job)[2]):
         path.unlink()
     make_a_second_codec_the_default(monkeypatch)
-    for out, codec in ((job["out"], "sparse/1"), (tmp_path / "new", "backwards/1")):
+    for out, codec in ((job["out"], "sparse/2"), (tmp_path / "new", "backwards/1")):
         run("cache", **job | {"out": out})
         assert run("inspect", out)["targets"]["codec"] == codec and contents(out) == expected
 
