@@ -84,6 +84,9 @@ def main():
             for name, doc in zip(caches, versions, strict=True):
                 loss = cachepipe.sparse_kl(states.requires_grad_(), lm_head, doc.targets[:tokens_left])
                 squared_norms[name] += (torch.autograd.grad(loss, states)[0] - dense).square().sum().item()
+            loss = cachepipe.sparse_kl(states, lm_head, versions[0].targets[:tokens_left], control_variate=True)
+            error = torch.autograd.grad(loss, states)[0] - dense
+            squared_norms["default, with the control variate"] += error.square().sum().item()
             for name, estimates in baselines(teacher_probs, student_probs, lm_head).items():
                 squared_norms[name] += (torch.stack(estimates) - teacher_mean).square().sum().item() / len(estimates)
             tokens_left -= len(states)

@@ -4,7 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import cachepipe
 from benchmarks.harness import command, report
+from cachepipe.cache.sparse_codecs import encode_sparse_1, encode_sparse_2
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -12,15 +14,22 @@ FIELDS = ["--prompt-field", "question", "--reply-field", "answer"]
 
 
 def size(data, folder):
-    """Measure the default cache's bytes a token on web text, and how close `eval` from it comes to the dense KL."""
+    """Measure the default cache's bytes a token on web text, and how close `eval` from it comes to dense values."""
     cache = command("cache", "--teacher", LARGE, "--data", data, "--out", folder / "cache", "--eval-fraction", 0.05)
     report("bytes a token", cache["bytes_per_token"], at_most=52, note=f"{cache['loss_tokens']} tokens")
+    # The same documents and draws in the older codec. Nothing else in a shard differs.
+    targets = (document.targets for document in cachepipe.open_cache(folder / "cache"))
+    added = sum(len(encode_sparse_2(each)) - len(encode_sparse_1(each)) for each in targets)
+    older = cache["bytes_per_token"] - added / cache["loss_tokens"]
+    report("bytes / those of sparse/1", cache["bytes_per_token"] / older, at_most=1.13, note=f"{older:.1f} a token")
     dense = command("eval", "--manifest", folder / "cache", "--student", SMALL, "--teacher", LARGE)
-    sparse = dense["from_cache"]["forward_kl"]
-    note = f"{sparse:.4f} against {dense['forward_kl']:.4f}, on {dense['loss_tokens']} tokens"
-    report("relative error of eval from the cache", abs(sparse / dense["forward_kl"] - 1), at_most=0.02, note=note)
+    for name in ("forward_kl", "jsd", "tvd", "skew_kl", "teacher_cross_entropy"):
+        sparse, target = dense["from_cache"][name], 0.02 if name == "forward_kl" else 0.03
+        note = f"{sparse:.4f} against {dense[name]:.4f}, on {dense['loss_tokens']} tokens"
+        report(f"relative error of {name} from the cache", abs(sparse / dense[name] - 1), at_most=target, note=note)
     itself = command("eval", "--manifest", folder / "cache", "--student", LARGE, "--max-tokens", 4096)
     report("the teacher's KL to itself", itself["forward_kl"], at_most=0.002)
+    report("the teacher's total variation to itself", itself["tvd"], at_most=0.02)
 
 
 def exact(data, folder):

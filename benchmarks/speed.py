@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 from unittest import mock
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import harness
 from benchmarks.workload import prepare
+from cachepipe.cache.codec import SPARSE_CODECS
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.plan import adopt_plan
 from cachepipe.cache.records import Counts
@@ -248,8 +250,33 @@ def reading(work, options):
             server.terminate()
 
 
+def codecs(work, options):
+    """The same web text in sparse/2 and in sparse/1: decoding its targets, reading it whole, and a training step."""
+    contenders = {"decoding": {}, "reading": {}, "a training step": {}}
+    for number, (name, codec) in enumerate(SPARSE_CODECS.items()):
+        flags = {"data.max_rows": 16, "cache.unit_rows": 16, "cache.codec": name}
+        recipe = cache_recipe(work, f"codec-{number}", work.text, **flags)
+        build_cache(recipe)
+        ledger = open_ledger(recipe.cache.out, recipe.storage)
+        examples = ZippedCaches.of(ledger).examples(0, held_out=None)
+        entries = [example.entries[0] for example in examples]
+        frames = [entry.shard.table.document(entry.number)["targets"] for entry in entries]
+        flags = {"student.model": work.student, "train.manifests": recipe.cache.out}
+        job = student_run.prepare(load_recipe(flags=flags | {"train.out": f"{recipe.cache.out}-run"}))
+        trainer = Trainer(job, DistContext(work.device))
+        counts, record = [entry.loss_tokens for entry in entries], ledger.plan.identity.targets
+        contenders["decoding"][name] = partial(codec.decode, frames, counts, record)
+        contenders["reading"][name] = partial(trainer.collator, examples)
+        batches = trainer.collator(examples[:2])
+        contenders["a training step"][name] = partial(trainer.train_step, batches, step=1, lr=1e-5)
+    for what, runs in contenders.items():
+        seconds = harness.interleaved(runs, work.device, options.repeats * (1 if what == "a training step" else 40))
+        ratios = harness.ratios(seconds["sparse/2"], seconds["sparse/1"])
+        harness.report(f"{what}, time with sparse/2 / sparse/1", ratios, at_most=1.1)
+
+
 def main():
-    parts = {part.__name__: part for part in (step, stage_one, packing, reading)}
+    parts = {part.__name__: part for part in (step, stage_one, packing, reading, codecs)}
     parser = harness.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--text", help="JSON Lines with `text`")
