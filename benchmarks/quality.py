@@ -27,6 +27,7 @@ KINDS = {
     # An fp32 exact cache stands in for a live teacher. A test checks, step by step, that the two train alike.
     LIVE: {"cache.exact": True, "cache.exact_dtype": "fp32"},
     "default": {},
+    "default, tail weight 1": {"loss.tail_weight": 1},
     "small": {"cache.top_k": 18},
     "large": {"cache.top_k": LARGE_TOP_K},
     "sparse/1": {"cache.codec": "sparse/1"},  # the default's very draws, without the control variate
@@ -52,13 +53,19 @@ BASELINES = {"top 32 + bucket": None, "cross-entropy alone": None}
 EXPERIMENTS = {
     "one-epoch": Experiment({"default": 0.97, "small": 0.95, **BASELINES}, rows=222, draws_anew=False),
     "five-epochs": Experiment(
-        {"default": 0.88, "large": 0.95, "sparse/1": None}, rows=25, training={"train.epochs": 5}
+        {"default": 0.88, "large": 0.95, "default, tail weight 1": None, "sparse/1": None},
+        rows=25,
+        training={"train.epochs": 5},
     ),
     "far": Experiment(
         {"default": None, "sparse/1": None}, rows=25, training={"student.keep_layers": "0,5", "optimizer.lr": 2e-4}
     ),
     "chats": Experiment({"default": None, **BASELINES}, rows=64, seeds=1, teacher=LARGE, student=SMALL, data="chats"),
 }
+
+
+def settings_of(kind, table):
+    return {key: value for key, value in KINDS[kind].items() if key.startswith(table)}
 
 
 class Bench:
@@ -84,7 +91,7 @@ class Bench:
         out = self.folder / "caches" / f"{path.stem}-{kind}-{seed}".replace("/", "-")
         flags = {"teacher.model": experiment.teacher, "data.sources": str(path), "data.eval_fraction": 0}
         flags |= {"cache.out": str(out), "cache.unit_rows": 1000, "cache.workers": 1, "cache.seed": seed}
-        return build_cache(load_recipe(flags=flags | KINDS[kind]))
+        return build_cache(load_recipe(flags=flags | settings_of(kind, "cache")))
 
     @torch.no_grad()
     def held_out_kl(self, student):
@@ -105,7 +112,7 @@ class Bench:
             flags = {"train.manifests": cache["location"], "train.out": str(out), "train.seed": seed}
             flags |= {"student.model": experiment.student, "optimizer.lr": 5e-5, "train.batch_tokens": 512}
             flags |= {"train.workers": 1, "eval.max_tokens": 0}
-            run = train_student(load_recipe(flags=flags | experiment.training | changes))
+            run = train_student(load_recipe(flags=flags | experiment.training | settings_of(kind, "loss") | changes))
             found = {"kl": self.held_out_kl(run["model"]), "bytes": cache["bytes_per_token"], "steps": run["steps"]}
             path.write_text(json.dumps(found | {"tokens": cache["loss_tokens"]}))
             shutil.rmtree(out)

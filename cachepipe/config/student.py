@@ -82,6 +82,8 @@ class LossSettings(Section):
     """The teacher's share of the mixture in `skew_kl`: near 0 it acts as forward KL."""
     control_variate: bool = True
     """Take most of the sample's noise out of forward KL's gradient. It needs sampled targets in `sparse/2`."""
+    tail_weight: float = Field(default=1.0, gt=0, le=4)
+    """The weight of the tail's shape in that gradient. With `--epochs` 3 or more it is 1.5 by default."""
     temperature: float | None = Field(default=None, gt=0)
     """By default that of the cache. Only an exact cache allows another."""
     ce_weight: float | None = Field(default=None, ge=0, le=1)
@@ -101,6 +103,8 @@ class LossSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if not self.control_variate:
+            self.refuse_changed("tail_weight", because="without control_variate")
         if not self.hidden:
             self.refuse_changed("hidden_loss", "hidden_weight", because="without hidden")
         return self

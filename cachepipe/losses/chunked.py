@@ -34,6 +34,7 @@ class Term:
     divergence: str = "forward_kl"
     beta: float = 0.5  # the teacher's share of the mixture, in JSD and skew KL
     control_variate: bool = False  # for forward KL on a sample: see `sampled.py`
+    tail_weight: float = 1.0  # with the control variate; it changes the gradient, and not the value
 
     def __post_init__(self) -> None:
         if self.divergence not in DIVERGENCES:
@@ -170,7 +171,9 @@ class ChunkedLoss:
             for index, term, listed, picked in zip(indices, terms, targets, by_term, strict=True):
                 if isinstance(listed, SparseTargets):
                     losses, signed = sampled.estimate(
-                        listed, picked, term.divergence, term.beta, control_variate=term.control_variate
+                        *(listed, picked, term.divergence, term.beta),
+                        control_variate=term.control_variate,
+                        tail_weight=term.tail_weight,
                     )
                 else:
                     losses, signed = -picked, torch.ones_like(picked)

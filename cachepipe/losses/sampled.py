@@ -15,7 +15,13 @@ RATIO_CAP = 12.0  # with 4, a student gains less from five epochs
 
 
 def estimate(
-    targets: SparseTargets, student_logprobs: Tensor, divergence: str, beta: float, *, control_variate: bool
+    targets: SparseTargets,
+    student_logprobs: Tensor,
+    divergence: str,
+    beta: float,
+    *,
+    control_variate: bool,
+    tail_weight: float,
 ) -> tuple[Tensor, Tensor]:
     """Return each row's divergence [N] and its w' [N, W], from the student's log-probabilities at `targets.ids`."""
     log_weights = targets.log_weights.to(student_logprobs.dtype)
@@ -29,14 +35,16 @@ def estimate(
     assert targets.log_counts is not None
     log_ratios = (student_logprobs - log_weights - targets.log_counts).where(is_listed, 0)
     if divergence == "forward_kl":
-        return losses, _with_control_variate(weights, student_logprobs.exp(), log_ratios, targets.in_top())
+        return losses, _with_control_variate(weights, student_logprobs.exp(), log_ratios, targets.in_top(), tail_weight)
     per_weight = DIVERGENCES[divergence].per_weight
     assert per_weight
     parts, logprob_grads = per_weight(log_ratios, beta)
     return (weights * parts).sum(1), -weights * logprob_grads
 
 
-def _with_control_variate(weights: Tensor, student_probs: Tensor, log_ratios: Tensor, in_top: Tensor) -> Tensor:
+def _with_control_variate(
+    weights: Tensor, student_probs: Tensor, log_ratios: Tensor, in_top: Tensor, tail_weight: float
+) -> Tensor:
     """Forward KL's w', with the student's own tail as a control variate.
 
     A cache holds one sample, and with w' = w a student that sees it often learns its noise. Here the teacher's tail is
@@ -51,9 +59,13 @@ def _with_control_variate(weights: Tensor, student_probs: Tensor, log_ratios: Te
 
     The cap bounds the variance. It adds sum(e) * q / Q - e to the tail's mean gradient, for e = max(c q - cap p, 0),
     which vanishes near the teacher.
+
+    Forward KL is the KL with the tail as one outcome, plus m times the KL between the two tails' shapes. What the draws
+    keep gives the gradient of that second part, and `tail_weight` multiplies it.
     """
     draw_weights, top_probs = weights * ~in_top, student_probs * in_top
     student_mass = (1 - top_probs.sum(1, keepdim=True)).clamp(min=1e-6)  # below that it is all rounding
     scale = (draw_weights.sum(1, keepdim=True) / student_mass).clamp(max=RATIO_CAP)
     explained = draw_weights * (log_ratios + scale.log()).clamp(max=math.log(RATIO_CAP)).exp()
+    explained = draw_weights.lerp(explained, tail_weight)
     return weights - explained - top_probs * (explained.sum(1, keepdim=True) / student_mass)

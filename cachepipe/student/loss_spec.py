@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.records import Identity, TargetsRecord
+from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import LossSettings
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
+from cachepipe.training.data import REPEATED_TAIL_WEIGHT, SEVERAL_PASSES
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +79,19 @@ def resolve_loss(
         temperature = loss.temperature or targets.temperature
         specs.append(LossSpec(weight, temperature, loss.ce_weight or 0.0, layer_pairs, targets.width))
     return specs
+
+
+def with_tail_weight(recipe: Recipe, ledgers: Sequence[Ledger]) -> Recipe:
+    """Raise `loss.tail_weight`, unless it is set, for a run of several epochs that uses the control variate."""
+    loss = recipe.loss
+    has_sample = any(ledger.plan.identity.targets.content == "sample" for ledger in ledgers)
+    if loss.tail_weight != 1 and not has_sample:
+        raise InputError("loss.tail_weight needs sampled targets in sparse/2, and no cache has them. Leave it out.")
+    applies = has_sample and loss.control_variate and loss.divergence == "forward_kl" and loss.ce_weight != 1
+    if not applies or "tail_weight" in loss.model_fields_set or (recipe.train.epochs or 1) < SEVERAL_PASSES:
+        return recipe
+    log.info("For several epochs, loss.tail_weight is %g. Set it to 1 for plain forward KL.", REPEATED_TAIL_WEIGHT)
+    return recipe.updated({"loss": {"tail_weight": REPEATED_TAIL_WEIGHT}})
 
 
 def _warn_of_bound(name: str, targets: TargetsRecord, divergence: str) -> None:

@@ -120,7 +120,8 @@ class DistillObjective(Objective):
         return sums
 
     def _term(self, targets: Targets, divergence: str, weight: float = 1.0) -> Term:
-        return Term(targets, weight, divergence, self.settings.teacher_share(divergence), self.settings.control_variate)
+        loss = self.settings
+        return Term(targets, weight, divergence, loss.teacher_share(divergence), loss.control_variate, loss.tail_weight)
 
     def _ce_weight(self, group: LossGroup) -> float:
         """The share of cross-entropy. On the student's own replies it would only reinforce what they already are."""

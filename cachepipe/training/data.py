@@ -18,7 +18,8 @@ from cachepipe.training.sampler import no_training_documents
 log = logging.getLogger(__name__)
 _FEW_STEPS = 10
 _UNEVEN = 4  # how many times more passes over one cache than over another earn a warning
-_SEVERAL_PASSES = 2.5
+SEVERAL_PASSES = 2.5
+REPEATED_TAIL_WEIGHT = 1.5  # it helps in five epochs, and makes no difference in one
 LARGE_TOP_K = 224
 _GAIN_IN_FIVE_PASSES = {"sample": "about 88%", "bare sample": "about 80%"}  # from docs/benchmarks.md
 
@@ -95,13 +96,13 @@ class TrainingData:
         epochs = settings.epochs or 1
         return Schedule(sizes, weights, epochs * math.ceil(sum(sizes) / step_tokens), epochs * sum(sizes))
 
-    def warn_of_repeated_samples(self, schedule: Schedule, settings: TrainSettings) -> None:
+    def warn_of_repeated_samples(self, schedule: Schedule) -> None:
         """Say what several passes over a cache's one sample of the tail cost, and what would cost less."""
-        passes = schedule.passes() if schedule.epoch_tokens else [float(settings.epochs or 1)]  # as with --follow
-        for ledger, times in zip(self.ledgers, cycle(passes)):
+        passes = schedule.passes() if schedule.epoch_tokens else []  # with --follow they are not known
+        for ledger, times in zip(self.ledgers, cycle(passes), strict=False):
             targets = ledger.plan.identity.targets
             is_large = targets.content == "sample" and (targets.top_k or 0) >= LARGE_TOP_K
-            if self.learns_targets and targets.kind == "sample" and times >= _SEVERAL_PASSES and not is_large:
+            if self.learns_targets and targets.kind == "sample" and times >= SEVERAL_PASSES and not is_large:
                 log.warning(
                     "The run makes %.3g passes over %s, which holds one sample of the teacher's tail, and the student "
                     "will learn some of its noise. In our benchmark, five passes over a default cache give %s of a "

@@ -25,7 +25,7 @@ def dry_run(job: TrainJob, gpus: int | None) -> dict[str, Any]:
     settings = settings.model_copy(update=choose_defaults(settings, data, sizes["parameters"], memory, hardware))
     estimate, schedule = memory.estimate(settings, hardware), data.schedule(settings)
     schedule.log(data.ledgers, settings)
-    data.warn_of_repeated_samples(schedule, settings)
+    data.warn_of_repeated_samples(schedule)
     change = None if estimate.fits else settings_that_fit(settings, memory, hardware)
 
     passes = schedule.passes() * (len(data.ledgers) // len(schedule.sizes))  # a join's caches are read together

@@ -115,8 +115,10 @@ def with_kept_defaults(recipe: Recipe) -> Recipe:
         used = load_recipe(folder / "recipe.toml").train
         train |= {"micro_batch_tokens": used.micro_batch_tokens, "gradient_checkpointing": used.gradient_checkpointing}
     keeps_warmup = recipe.optimizer.schedule == "wsd" and recipe.optimizer.warmup_steps is None
+    keeps_tail_weight = "tail_weight" not in recipe.loss.model_fields_set and recipe.loss.control_variate
     return recipe.updated(
         {
+            "loss": {"tail_weight": identity["loss"]["tail_weight"]} if keeps_tail_weight else {},
             "train": {key: value for key, value in train.items() if key not in recipe.train.model_fields_set},
             "optimizer": {"warmup_steps": identity["optimizer"]["warmup_steps"]} if keeps_warmup else {},
         }

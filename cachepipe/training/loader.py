@@ -88,7 +88,7 @@ class CacheLoader:
         self.expected_steps = self._schedule.steps
         if dist.is_main:
             self._schedule.log(ledgers, settings)
-            data.warn_of_repeated_samples(self._schedule, settings)
+            data.warn_of_repeated_samples(self._schedule)
         self._held_out = held_out_elsewhere(ledgers if len(groups) > 1 else [], dist, data.run_folder)
 
     def length_used(self, steps_done: int) -> int:

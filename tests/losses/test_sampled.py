@@ -74,6 +74,20 @@ def test_the_control_variate_has_the_mean_that_its_cap_implies(seed, distance):
     torch.testing.assert_close(gradients[:, ~in_tail], expected[~in_tail].expand(SAMPLES, -1), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("weight", [0.5, 1.5])
+def test_the_tail_weight_multiplies_the_gradient_of_the_tails_shape(weight):
+    teacher, student = pair(0, 0.5)
+    loss, gradients = estimates(student, samples(teacher), control_variate=True, tail_weight=weight)
+    teacher_probs = teacher.softmax(0)
+    in_tail = teacher_probs < 1 / 12
+    shape = teacher_probs[in_tail].sum() * tiny.divergence(*(x[in_tail].log_softmax(0) for x in (teacher, student)))
+    expected_loss, expected = dense(teacher, student)
+    expected += (weight - 1) * torch.autograd.grad(shape, student)[0]
+    torch.testing.assert_close((loss, gradients.mean(0)), (expected_loss, expected), rtol=0, atol=3e-4)
+    same = pair(0, 0)[1]
+    assert estimates(same, samples(teacher, count=9), control_variate=True, tail_weight=weight)[1].abs().max() < 1e-5
+
+
 def test_the_control_variate_leaves_the_teacher_alone_and_quietens_a_student_near_it():
     for distance, share in ((0, 1e-4), (0.2, 0.3)):
         teacher, student = pair(0, distance)

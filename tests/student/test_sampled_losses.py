@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cachepipe
+from cachepipe.config.recipe import load_recipe
 from tests import tiny
 from tests.commands import metrics, run, weights
 
@@ -80,7 +81,7 @@ def test_the_control_variate_is_the_default_and_needs_the_second_codec(saved, ca
         ({}, {"epochs": 3}, True),
         ({}, {"steps": 5}, True),
         (FIRST, {"epochs": 3, "dry_run": True}, True),
-        ({}, {"epochs": 3, "follow": True}, True),
+        ({}, {"steps": 1, "follow": True}, False),
         ({}, {"epochs": 2}, False),
         ({}, {"epochs": 3, "ce_weight": 1}, False),
         ({"top_k": 224}, {"epochs": 3}, False),
@@ -89,6 +90,24 @@ def test_the_control_variate_is_the_default_and_needs_the_second_codec(saved, ca
 )
 def test_several_passes_over_a_sample_name_a_better_setting(cache, flags, warns, train, cached):
     assert ("--top-k 224 or --exact" in train("run", cached(**cache), **flags).err) == warns
+
+
+def test_several_epochs_raise_the_tail_weight_and_a_run_keeps_its_own(train, cached, tmp_path):
+    def used(name, cache=None, **flags):
+        train(name, cache or cached(top_k=16), **flags)
+        return load_recipe(tmp_path / name / "recipe.toml").loss.tail_weight
+
+    assert used("many", epochs=3) == used("many", epochs=4) == 1.5
+    assert used("few", epochs=2) == used("few", epochs=3) == 1
+    assert used("set", epochs=3, set={"loss.tail_weight": 1}) == used("old", cached(**FIRST), epochs=3) == 1
+    assert used("jsd", epochs=3, loss="jsd") == 1
+    many, plain = (metrics(tmp_path / name)[0] for name in ("many", "set"))
+    assert many["loss"] == plain["loss"] and many["grad_norm"] != plain["grad_norm"]
+
+
+@pytest.mark.parametrize(("cache", "more"), [(FIRST, {}), ({}, {"loss.control_variate": False})])
+def test_a_tail_weight_that_would_do_nothing_is_refused(cache, more, train, cached):
+    assert "tail_weight" in train("run", cached(**cache), set={"loss.tail_weight": 2, **more}, code=2).err
 
 
 def test_a_codec_that_is_set_must_be_the_caches_own(saved, data, tmp_path):
