@@ -155,6 +155,8 @@ def decode_sparse_2(frames: Sequence[bytes], counts: Sequence[int], record: Targ
     width = int((1 + others + draws).max(initial=1))
     if (lengths != expected).any() or width > max_width or ((draws > 0) & (tail_codes == 0)).any():
         raise ValueError("its targets do not match its index")
+    if levels.max(initial=0) > MAX_GAP * LEVEL_STEPS:
+        raise ValueError("a draw has an impossible probability")
     heads[long] = (heads.take(long) - _SHORT) << 8 | lows
     entry_ids = _look_up(listed, lengths[0], undo_deltas_(heads, _runs(others, draws)), entries, record.vocab_size)
 

@@ -63,7 +63,6 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
         ("loss.divergence", only_cross_entropy, "with --ce-weight 1, which trains on cross-entropy alone"),
         ("loss.control_variate", lacks_forward_kl, "without forward KL"),
         ("loss.tail_weight", lacks_forward_kl, "without forward KL"),
-        ("loss.tail_weight", command == "rounds" and not recipe.rounds.sparse, "without rounds.sparse"),
         ("loss.ce_weight", own_replies_only, "without --fixed-share: only rows that keep their own reply get it"),
         ("train.follow_timeout", not train.follow, "without --follow"),
         ("train.combine", len(train.manifests) == 1, "on a single cache"),

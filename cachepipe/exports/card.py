@@ -82,7 +82,7 @@ def _results(run: Run, step: int | None) -> str:
     rows = [[label, *(each and metric_text(each, key) for each in columns)] for key, label in METRIC_LABELS.items()]
     table = _table(["", *(f"step {each['step']:,}" for each in columns if each)], [row for row in rows if all(row)])
     earlier = "" if after["step"] == step else f" The model of step {step:,} itself was not evaluated."
-    note = f"Measured in training, on {after['loss_tokens']:,} held-out tokens. Divergences are in nats for each token."
+    note = f"Measured in training, on {after['loss_tokens']:,} held-out tokens. Each figure is a token's mean."
     return f"{table}\n\n{note}{earlier}"
 
 

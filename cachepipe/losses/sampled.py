@@ -61,11 +61,13 @@ def _with_control_variate(
     which vanishes near the teacher.
 
     Forward KL is the KL with the tail as one outcome, plus m times the KL between the two tails' shapes. What the draws
-    keep gives the gradient of that second part, and `tail_weight` multiplies it.
+    keep gives the gradient of that second part, and `tail_weight` multiplies it. Where m / Q passes the cap, its effect
+    fades by cap * Q / m, or w' would grow as 1 / Q and no longer cancel in fp32.
     """
     draw_weights, top_probs = weights * ~in_top, student_probs * in_top
     student_mass = (1 - top_probs.sum(1, keepdim=True)).clamp(min=1e-6)  # below that it is all rounding
-    scale = (draw_weights.sum(1, keepdim=True) / student_mass).clamp(max=RATIO_CAP)
+    mass_ratio = draw_weights.sum(1, keepdim=True) / student_mass
+    scale, fade = mass_ratio.clamp(max=RATIO_CAP), RATIO_CAP / mass_ratio.clamp(min=RATIO_CAP)
     explained = draw_weights * (log_ratios + scale.log()).clamp(max=math.log(RATIO_CAP)).exp()
-    explained = draw_weights.lerp(explained, tail_weight)
+    explained -= (tail_weight - 1) * fade * (draw_weights - explained)
     return weights - explained - top_probs * (explained.sum(1, keepdim=True) / student_mass)

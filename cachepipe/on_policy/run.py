@@ -18,7 +18,7 @@ from cachepipe.models.loading import teacher_source
 from cachepipe.on_policy.loader import OnPolicyLoader, Prompts, RoundsSpec
 from cachepipe.student.build import student_source
 from cachepipe.student.chat import ChatFormat
-from cachepipe.student.loss_spec import resolve_loss, trained_metric
+from cachepipe.student.loss_spec import resolve_loss, trained_metric, warn_of_no_control_variate
 from cachepipe.student.provenance import Origins
 from cachepipe.student.run import TRAINING_SECTIONS, distillation_job, student_spec
 from cachepipe.student.tokenizer import check_vocabulary
@@ -60,6 +60,7 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     if corpus.rows is None:
         raise InputError("rounds goes through its prompts in a shuffled order, so it needs files. Download them.")
     loss_specs = resolve_loss([identity], ["The rounds' cache"], recipe.loss)
+    warn_of_no_control_variate([identity], recipe.loss)
     spec = RoundsSpec(recipe, teacher, tokenizer, identity, data, corpus, teacher_positions(teacher_files))
     first_rows = islice(Prompts(spec).of("train", start=0, taken=0), 8)  # this also refuses data without a usable row
     chats = ChatFormat(tokenizer, data.template_kwargs, [each[0] for _, each, _ in first_rows], may_hold_chats=False)

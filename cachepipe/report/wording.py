@@ -20,7 +20,7 @@ def targets_text(targets: dict[str, Any]) -> str:
         return "none (tokens only)"
     kinds = {
         "sample": "top + tail sample, K = {top_k}, {codec}",
-        "bucket": "top {top_k} + tail mass",
+        "bucket": "top {top_k} + tail mass, {codec}",
         "exact": "exact, {codec}",
     }
     codec = targets["codec"].removesuffix("/1") if targets["kind"] == "exact" else targets["codec"]

@@ -85,13 +85,21 @@ def with_tail_weight(recipe: Recipe, ledgers: Sequence[Ledger]) -> Recipe:
     """Raise `loss.tail_weight`, unless it is set, for a run of several epochs that uses the control variate."""
     loss = recipe.loss
     has_sample = any(ledger.plan.identity.targets.content == "sample" for ledger in ledgers)
-    if loss.tail_weight != 1 and not has_sample:
-        raise InputError("loss.tail_weight needs sampled targets in sparse/2, and no cache has them. Leave it out.")
     applies = has_sample and loss.control_variate and loss.divergence == "forward_kl" and loss.ce_weight != 1
     if not applies or "tail_weight" in loss.model_fields_set or (recipe.train.epochs or 1) < SEVERAL_PASSES:
         return recipe
     log.info("For several epochs, loss.tail_weight is %g. Set it to 1 for plain forward KL.", REPEATED_TAIL_WEIGHT)
     return recipe.updated({"loss": {"tail_weight": REPEATED_TAIL_WEIGHT}})
+
+
+def warn_of_no_control_variate(identities: Sequence[Identity], loss: LossSettings) -> None:
+    """Say so if the control variate's settings meet no targets that have one."""
+    contents = {identity.targets.content for identity in identities}
+    if "sample" not in contents:
+        for name in sorted({"control_variate", "tail_weight"} & set(loss.changed())):
+            log.warning("loss.%s has no effect without sampled targets in sparse/2.", name)
+    if "bare sample" in contents and loss.control_variate and loss.divergence == "forward_kl" and loss.ce_weight != 1:
+        log.info("Targets in sparse/1 train without the control variate, which needs sparse/2.")
 
 
 def _warn_of_bound(name: str, targets: TargetsRecord, divergence: str) -> None:

@@ -17,7 +17,13 @@ from cachepipe.models.lazy import Weights
 from cachepipe.models.loading import ModelSource
 from cachepipe.student.build import StudentSpec, build_student, student_source
 from cachepipe.student.chat import ChatFormat, adopt_chat_format, cached_chat_format
-from cachepipe.student.loss_spec import LossSpec, resolve_cached_loss, trained_metric, with_tail_weight
+from cachepipe.student.loss_spec import (
+    LossSpec,
+    resolve_cached_loss,
+    trained_metric,
+    warn_of_no_control_variate,
+    with_tail_weight,
+)
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.provenance import Origins, write_provenance
 from cachepipe.student.tokenizer import checked_tokenizer
@@ -58,6 +64,7 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
         if eval_ledger.plan.identity.targets.kind != "none":  # all that it has to allow is the run's temperature
             resolve_cached_loss([eval_ledger], LossSettings(temperature=recipe.loss.temperature))
     recipe = with_tail_weight(recipe, ledgers)
+    warn_of_no_control_variate([ledger.plan.identity for ledger in ledgers], recipe.loss)
     specs = resolve_cached_loss(ledgers, recipe.loss, _join_weights(ledgers, settings))
     if settings.combine == "join" and not (settings.follow or dry_run):
         ZippedCaches(dict(enumerate(ledgers))).check_upfront()

@@ -93,6 +93,14 @@ def test_each_draw_and_label_keeps_its_own_probability(seed, tail):
         assert errors[read.log_weights > -torch.inf].abs().max() <= 1 / 6 + 1 / 31
 
 
+def test_a_level_that_no_writer_makes_is_refused():
+    frame = SECOND.encode(with_labels(torch.zeros(3, 50), 8)[1])
+    arrays = packing.unpack([frame], 9, longest=[100])[0]
+    arrays[7][0] = 2**27
+    with pytest.raises(ValueError, match="impossible probability"):
+        SECOND.decode([packing.pack(arrays)], [3], record("sample", 50, 8))
+
+
 def test_a_document_with_more_ids_than_two_bytes_can_number_survives():
     torch.manual_seed(0)
     targets = Targets.cat(

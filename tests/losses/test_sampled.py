@@ -96,6 +96,17 @@ def test_the_control_variate_leaves_the_teacher_alone_and_quietens_a_student_nea
         assert (quiet - wanted).norm() < share * (plain - wanted).norm()
 
 
+@pytest.mark.parametrize("lead", [10, 14, 17, 19, 25])
+def test_the_tail_weight_spares_the_top_of_a_student_with_almost_no_tail(lead):
+    teacher, _ = pair(0, 0)
+    student = (lead * (teacher == teacher.max()) - 100.0).requires_grad_()  # GPT-2's logits lie near -100
+    term = Term(samples(teacher, count=9), control_variate=True, tail_weight=1.5)
+    rows = student.expand(9, -1)
+    (gradients,) = torch.autograd.grad(fused_loss(rows, LMHead(torch.eye(VOCAB)), [term])[0], rows)
+    best = gradients[:, teacher.argmax()]
+    torch.testing.assert_close(best, (1 - teacher.softmax(0).max()).float().expand(9), rtol=0, atol=0.01)
+
+
 @pytest.mark.parametrize("sure_of", ["the top", "the tail"])
 def test_the_control_variate_takes_a_student_that_is_certain(sure_of):
     teacher, _ = pair(0, 0)

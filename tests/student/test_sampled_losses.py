@@ -105,9 +105,12 @@ def test_several_epochs_raise_the_tail_weight_and_a_run_keeps_its_own(train, cac
     assert many["loss"] == plain["loss"] and many["grad_norm"] != plain["grad_norm"]
 
 
-@pytest.mark.parametrize(("cache", "more"), [(FIRST, {}), ({}, {"loss.control_variate": False})])
-def test_a_tail_weight_that_would_do_nothing_is_refused(cache, more, train, cached):
-    assert "tail_weight" in train("run", cached(**cache), set={"loss.tail_weight": 2, **more}, code=2).err
+def test_settings_of_a_control_variate_that_is_not_there_are_named(train, cached):
+    weighted, off = {"loss.tail_weight": 2}, {"loss.control_variate": False}
+    old = train("old", cached(**FIRST), steps=1, set=weighted).err
+    assert "loss.tail_weight has no effect" in old and "without the control variate" in old
+    assert "loss.control_variate has no effect" in train("exact", cached(exact=True), steps=1, set=off).err
+    assert "no effect without control_variate" in train("both", cached(), set=weighted | off, code=2).err
 
 
 def test_a_codec_that_is_set_must_be_the_caches_own(saved, data, tmp_path):
