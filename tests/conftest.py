@@ -75,3 +75,10 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "CACHEPIPE_TOKEN"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def large_disk(monkeypatch):
+    """Give a dry run room for a large model's checkpoints, whatever this machine has."""
+    usage = shutil.disk_usage("/")._replace(free=10**14)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

@@ -88,7 +88,7 @@ def test_each_recipe_runs(path, saved, workplace):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "student_gpus"), [("one-node", 8), ("cluster", 32), ("large-teacher", 8)])
-def test_each_large_recipe_fits_by_its_dry_runs(name, student_gpus, saved, workplace):
+def test_each_large_recipe_fits_by_its_dry_runs(name, student_gpus, saved, workplace, large_disk):
     """The models have their real shapes, and the documents their greatest length."""
     path = ROOT / f"pipelines/{name}.toml"
     recipe = load_recipe(path)

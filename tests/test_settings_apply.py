@@ -72,7 +72,7 @@ def test_settings_without_effect_are_warned_about(job, cached, tmp_path):
 
 def test_the_other_tables_of_a_shared_recipe_are_not(job, tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text("[data]\nmax_length = 128\n[sample]\ntemperature = 0\nseed = 3\n")
-    assert "Warning" not in run("train", recipe=recipe, **job).err
+    assert "Warning" not in run("train", recipe=recipe, batch_tokens=300, **job).err
 
 
 @pytest.mark.parametrize("fixed_share", [0, 0.5])

@@ -71,8 +71,9 @@ def test_exact_targets_are_the_teachers_distribution(kind, dtype, size, saved, c
 
 def test_reverse_kl_on_a_sampled_cache_warns(saved, cached, tmp_path):
     flags = {"student": saved(seed=1), "loss": "reverse_kl", "steps": 1}
-    assert "--exact or --tail bucket" in run("train", manifest=cached(), out=tmp_path / "a", **flags).err
-    assert "Warning" not in run("train", manifest=cached(tail="bucket"), out=tmp_path / "b", **flags).err
+    assert "greatly underestimated. Use --exact" in run("train", manifest=cached(), out=tmp_path / "a", **flags).err
+    bucket = run("train", manifest=cached(tail="bucket"), out=tmp_path / "b", **flags).err
+    assert "is a lower bound" in bucket and "greatly" not in bucket
 
 
 @pytest.fixture

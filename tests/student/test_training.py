@@ -15,7 +15,8 @@ from tests.student.reference import PLAIN, assert_same_weights, train_reference
 @pytest.mark.parametrize("kind", [*tiny.CORE, "wrapper"])
 def test_training_follows_a_dense_reference(kind, saved, cached, tmp_path):
     cache, start = cached(temperature=2), saved(kind, seed=1)
-    flags = {"steps": 3, "lr": 0.02, "ce_weight": 0.25, "micro_batch_tokens": 150, "set": PLAIN}
+    settings = PLAIN | {"loss.control_variate": False}  # the reference takes the sample's own gradient
+    flags = {"steps": 3, "lr": 0.02, "ce_weight": 0.25, "micro_batch_tokens": 150, "set": settings}
     run("train", manifest=cache, student=start, out=tmp_path / "run", **flags)
     student, teacher = tiny.load(start), tiny.load(saved()).requires_grad_(False)
 

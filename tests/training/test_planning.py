@@ -40,7 +40,7 @@ def long_cache(saved, tmp_path_factory):
 
 
 @pytest.fixture
-def plan(long_cache, tmp_path):
+def plan(long_cache, tmp_path, large_disk):
     def dry_run(name, depth=None, **flags):
         student = shapes.save_config(name, tmp_path, **({"num_hidden_layers": depth} if depth else {}))
         job = {"manifest": long_cache, "student": student, "out": tmp_path / "run", "max_tokens": "10B"}
