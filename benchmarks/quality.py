@@ -51,7 +51,9 @@ class Experiment:
 
 BASELINES = {"top 32 + bucket": None, "cross-entropy alone": None}
 EXPERIMENTS = {
-    "one-epoch": Experiment({"default": 0.97, "small": 0.95, **BASELINES}, rows=222, draws_anew=False),
+    "one-epoch": Experiment(
+        {"default": 0.97, "small": 0.95, "sparse/1": None, **BASELINES}, rows=222, draws_anew=False
+    ),
     "five-epochs": Experiment(
         {"default": 0.88, "large": 0.95, "default, tail weight 1": None, "sparse/1": None},
         rows=25,

@@ -1,8 +1,8 @@
-"""The files that a cache holds once: the tokenizer and, if it stores states, the teacher's lm_head and embeddings."""
+"""The files that a cache holds once: the tokenizer and, for its states, teacher's weights and channel statistics."""
 
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -11,9 +11,10 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from cachepipe.cache import records
+from cachepipe.cache.compact_states import ChannelStatistics
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.mirror import checked_path
-from cachepipe.cache.records import Assets, FileRecord, damaged, dump_record
+from cachepipe.cache.records import Assets, FileRecord, TeacherShape, damaged, dump_record
 from cachepipe.cache.store.base import unique_suffix
 from cachepipe.errors import InputError
 from cachepipe.targets import LMHead
@@ -25,8 +26,10 @@ def write_assets(
     save_tokenizer: Callable[[Path], object],
     lm_head: LMHead | None = None,
     embeddings: Tensor | None = None,
+    statistics: Mapping[str, ChannelStatistics] | None = None,
+    teacher_shape: TeacherShape | None = None,
 ) -> None:
-    """Store the tokenizer, and the teacher's `lm_head` and `embeddings` [V, H] if they are given.
+    """Store the tokenizer, and whatever else is given: `embeddings` are [V, H], and `statistics` are by layer.
 
     Assets are committed like a unit: the files get unique names, and then comes an index that only one worker can
     create. A worker that loses that race deletes its files.
@@ -49,7 +52,12 @@ def write_assets(
         scratch.mkdir(parents=True)
         save_tokenizer(scratch)
         tokenizer = [put_file(path) for path in sorted(scratch.iterdir()) if path.is_file() and path.suffix != ".py"]
-        fields: dict[str, object] = {}
+        fields: dict[str, object] = {"teacher_shape": teacher_shape} if teacher_shape else {}
+        if statistics:
+            by_name = {
+                f"{layer}.{key}": tensor for layer, each in statistics.items() for key, tensor in vars(each).items()
+            }
+            fields["statistics"] = put_tensors("statistics.safetensors", **by_name)
         if lm_head is not None:
             fields["head"] = put_tensors("head.safetensors", weight=lm_head.weight, bias=lm_head.bias)
             fields |= {"head_scale": lm_head.scale, "head_softcap": lm_head.softcap}
@@ -98,18 +106,35 @@ def read_embeddings(ledger: Ledger) -> Tensor:
     return _read_matrix(ledger, ledger.assets().embeddings, "embeddings", None)[0]["weight"]
 
 
+def read_statistics(ledger: Ledger) -> dict[str, ChannelStatistics]:
+    """Read the channel statistics of each compact layer."""
+    identity = ledger.plan.identity
+    if not (layers := identity.compact_layers()):
+        return {}
+    tensors, file = _read_tensors(ledger, ledger.assets().statistics, "channel statistics")
+    shapes = {f"{layer}.{key}": (identity.hidden[layer].width,) for layer in layers for key in ("mean", "spread")}
+    if {name: tensor.shape for name, tensor in tensors.items()} != shapes:
+        raise damaged(ledger.store.url(file.name), "is not the channel statistics that the plan describes")
+    return {layer: ChannelStatistics(tensors[f"{layer}.mean"], tensors[f"{layer}.spread"]) for layer in layers}
+
+
+def _read_tensors(ledger: Ledger, file: FileRecord | None, what: str) -> tuple[dict[str, Tensor], FileRecord]:
+    """Check and read a file of tensors. One that cannot be parsed holds none."""
+    if file is None:
+        raise damaged(ledger.store.url(records.ASSETS), f"does not list the teacher's {what}")
+    with checked_path(ledger.store, file) as path:
+        try:
+            return {name: tensor.clone() for name, tensor in load_file(path).items()}, file
+        except SafetensorError:
+            return {}, file
+
+
 def _read_matrix(
     ledger: Ledger, file: FileRecord | None, what: str, width: int | None
 ) -> tuple[dict[str, Tensor], FileRecord]:
     """Read a `weight` [V, H] and any `bias` [V], and check their shapes against the plan as far as it knows them."""
     store, vocab_size = ledger.store, ledger.plan.identity.targets.vocab_size
-    if file is None:
-        raise damaged(store.url(records.ASSETS), f"does not list the teacher's {what}")
-    with checked_path(store, file) as path:
-        try:
-            tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-        except SafetensorError:
-            tensors = {}
+    tensors, file = _read_tensors(ledger, file, what)
     stored_width = tensors["weight"].shape[-1:] if "weight" in tensors else ()
     shapes = {"weight": (vocab_size, *((width,) if width else stored_width)), "bias": (vocab_size,)}
     if "weight" not in tensors or any(tensor.shape != shapes.get(name) for name, tensor in tensors.items()):

@@ -23,7 +23,7 @@ from cachepipe.cache.assets import LazyLMHead, read_embeddings, read_lm_head
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.packing import sums_of_runs
-from cachepipe.cache.records import Commit, Counts, damaged
+from cachepipe.cache.records import COMPACT_BITS, Commit, Counts, damaged
 from cachepipe.cache.shard import Reading, Shard
 from cachepipe.cache.states import StoredStates, StoredTargets
 from cachepipe.cache.table import EncodedDocument
@@ -166,11 +166,11 @@ def _decode_tokens(entries: Sequence[Entry], encoded: Sequence[EncodedDocument])
 
 def _empty_states(entries: Sequence[Entry], name: str, *, pin: bool) -> StoredStates:
     lengths = [entry.loss_tokens if name == "targets" else entry.tokens for entry in entries]
-    tensors = {}
-    for suffix, info in states.layout(entries[0].shard.identity.states()[name], sum(lengths)).items():
+    record, tensors = entries[0].shard.identity.states()[name], {}
+    for suffix, info in states.layout(record, sum(lengths)).items():
         shape = info.shape if suffix in states.ROW_SUFFIXES else (len(entries), *info.shape)
         tensors[suffix] = torch.empty(shape, dtype=info.dtype, pin_memory=pin)
-    return StoredStates(tensors, lengths)
+    return StoredStates(tensors, lengths, bits=COMPACT_BITS.get(record.codec))
 
 
 class UnitReader:

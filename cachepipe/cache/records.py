@@ -31,7 +31,8 @@ SPARSE_CODEC = "sparse/2"  # the default, which a new cache gets
 SPARSE_CODEC_NAMES = list(get_args(SparseCodecName))
 CONTEXT_CODEC = "planes+context/1"
 SYSTEM_PROMPT_KEY = "teacher_system_prompt"  # in an identity's `data`
-StateCodec = Literal["bf16/1", "fp32/1", "int8/1"]
+StateCodec = Literal["bf16/1", "fp32/1", "int8/1", "int4/1", "int2/1"]
+COMPACT_BITS = {"int4/1": 4, "int2/1": 2}
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 Width = Annotated[int, Field(ge=1, le=2**20)]
 VocabSize = Annotated[int, Field(ge=1, lt=2**31)]
@@ -148,6 +149,10 @@ class Identity(Record):
         """Whether documents may have a `teacher_view`."""
         return self.tokens_codec == CONTEXT_CODEC
 
+    def compact_layers(self) -> list[str]:
+        """Return the hidden layers whose codec needs the cache's channel statistics."""
+        return [layer for layer, record in self.hidden.items() if record.codec in COMPACT_BITS]
+
     def states(self) -> dict[str, StatesRecord]:
         """Return the states in a shard's safetensors file, by name: "hidden.<layer>", and "targets" if exact."""
         states = {f"hidden.{layer}": record for layer, record in self.hidden.items()}
@@ -243,8 +248,20 @@ class End(Record):
     units: int = Field(ge=0, le=MAX_UNITS)
 
 
+class TeacherShape(Record):
+    """The sizes of a teacher that its draft takes over, as far as they are known."""
+
+    vocab_size: VocabSize | None = None  # with any padding
+    heads: Width | None = None
+    kv_heads: Width | None = None
+    head_dim: Width | None = None
+    mlp_size: Width | None = None
+    rope_theta: float | None = Field(default=None, gt=0)
+    positions: Count | None = None
+
+
 class Assets(Record):
-    """The files that a cache holds once: the tokenizer, and the teacher's output layer and embeddings."""
+    """The files that a cache holds once: the tokenizer, the teacher's output layer and embeddings, and statistics."""
 
     plan: str
     plan_copy: Plan  # so that a cache without a manifest can get its plan back
@@ -253,10 +270,13 @@ class Assets(Record):
     embeddings: FileRecord | None = None  # the same file as `head` when the two are tied
     head_scale: float = 1.0
     head_softcap: float | None = Field(default=None, gt=0)
+    statistics: FileRecord | None = None  # of the channels of compact states
+    teacher_shape: TeacherShape = TeacherShape()
 
     def files(self) -> list[FileRecord]:
         """Return every listed file once."""
-        return list(dict.fromkeys(file for file in (*self.tokenizer, self.head, self.embeddings) if file))
+        listed = (*self.tokenizer, self.head, self.embeddings, self.statistics)
+        return list(dict.fromkeys(file for file in listed if file))
 
 
 class Manifest(Record):

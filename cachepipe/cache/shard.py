@@ -19,6 +19,7 @@ from torch import Tensor
 
 from cachepipe.cache import codec, states
 from cachepipe.cache.assets import LazyLMHead
+from cachepipe.cache.compact_states import ChannelStatistics
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.mirror import checked_path
 from cachepipe.cache.ranges import open_checked, open_ranges
@@ -36,7 +37,7 @@ ROW_OVERHEAD = 57  # bytes of the fixed columns and offsets that each document a
 def shard_overhead(identity: Identity) -> int:
     """Return a close upper bound on the bytes of a shard that belong to no document."""
     stored = identity.states().values()
-    return 1850 + sum(420 + 8 * record.width if record.codec == "int8/1" else 150 for record in stored)
+    return 1850 + sum(420 + 8 * record.width if states.is_quantised(record) else 150 for record in stored)
 
 
 def state_bytes(stored: Mapping[str, StatesRecord], documents: float, tokens: float, loss_tokens: float) -> float:
@@ -51,14 +52,22 @@ class ShardBuilder:
     """Collects documents in memory, and writes them as one shard.
 
     `encode` and `add` are separate, so that the caller can start a new shard if a document would make this one too big.
-    `size` is an upper bound on the shard's bytes so far.
+    `size` is an upper bound on the shard's bytes so far. `device` quantises states, and compact layers need their
+    `statistics`.
     """
 
-    def __init__(self, identity: Identity) -> None:
-        self.identity = identity
+    def __init__(
+        self,
+        identity: Identity,
+        device: torch.device | None = None,
+        statistics: Mapping[str, ChannelStatistics] | None = None,
+    ) -> None:
+        self.identity, self._device, self._statistics = identity, device, statistics or {}
         self.documents: list[EncodedDocument] = []
         self.size = shard_overhead(identity)
         self._states: dict[str, list[Tensor]] = {name: [] for name in sorted(identity.states())}
+        # Compact states are encoded as they come, since as floats they would take up to 16 times the shard's size.
+        self._compact: dict[str, list[dict[str, Tensor]]] = {f"hidden.{each}": [] for each in identity.compact_layers()}
         self._top_mass = 0.0  # summed over the loss tokens
 
     def encode(self, document: Document) -> tuple[EncodedDocument, int]:
@@ -88,28 +97,29 @@ class ShardBuilder:
         self.documents.append(encoded)
         self.size += size
         for layer, values in document.hidden.items():
-            if values.shape != (encoded["length"], self.identity.hidden[layer].width):
+            name, record = f"hidden.{layer}", self.identity.hidden[layer]
+            if values.shape != (encoded["length"], record.width):
                 raise CachepipeError(f"The states of {document.source} at layer {layer} have the wrong shape.")
-            self._states[f"hidden.{layer}"].append(values)
+            if name in self._compact:
+                self._compact[name].append(states.encode_compact(values, record, self._statistics[layer], self._device))
+            else:
+                self._states[name].append(values)
         if isinstance(document.targets, ExactTargets):
             self._states["targets"].append(document.targets.states)
         elif isinstance(document.targets, SparseTargets):
             # top mass = 1 - tail mass = -expm1(log tail mass)
             self._top_mass -= float(np.expm1(document.targets.log_tail_mass.numpy().clip(max=0), dtype=float).sum())
 
-    def write(self, stem: Path, device: torch.device | None = None) -> dict[Path, str]:
-        """Write `stem`.arrow and, if there are states, `stem`.safetensors. Returns their paths and checksums.
-
-        `device` quantises the states that are stored in int8.
-        """
+    def write(self, stem: Path) -> dict[Path, str]:
+        """Write `stem`.arrow and, if there are states, `stem`.safetensors. Returns their paths and checksums."""
         infos: dict[str, TensorInfo] = {}
         pieces: dict[str, list[Tensor]] = {}
         # The states' checksums are computed only now, since int8 states depend on the whole shard.
         documents = [{**encoded, "state_checksums": b""} for encoded in self.documents]
         for name, by_document in self._states.items():
             record = self.identity.states()[name]
-            stored = states.encode_states(by_document, record, device)
-            for suffix, info in states.layout(record, sum(map(len, by_document))).items():
+            stored = self._compact.get(name) or states.encode_states(by_document, record, self._device)
+            for suffix, info in states.layout(record, sum(len(each[""]) for each in stored)).items():
                 infos[name + suffix] = info
                 pieces[name + suffix] = [
                     each[suffix] for each in stored[: None if suffix in states.ROW_SUFFIXES else 1]
@@ -203,6 +213,11 @@ class Shard:
             assert self.record.states
             with checked_path(self.store, self.record.table):  # the damage may be in the checksum itself
                 raise damaged(self.store.url(self.record.states.name), f"fails the checksum of document {number}")
+
+    def statistics(self, layer: str) -> ChannelStatistics:
+        """Read the channel statistics of a quantised layer. The shard must be open whole, so that they are checked."""
+        read_into, infos, _ = self.open_states()
+        return ChannelStatistics(*(infos[f"hidden.{layer}.{key}"].read(read_into) for key in ("mean", "spread")))
 
     def open_states(self) -> tuple[ReadInto, dict[str, TensorInfo], dict[str, Tensor]]:
         """Open the file of states, once. Returns its reader, its tensors, and a place for those that rows share."""

@@ -1,56 +1,77 @@
 """Hidden states as the tensors of a safetensors shard. On a host they keep their stored dtype."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from cachepipe.cache.records import StatesRecord
+from cachepipe.cache import compact_states
+from cachepipe.cache.compact_states import ChannelStatistics
+from cachepipe.cache.records import COMPACT_BITS, StatesRecord
 from cachepipe.targets import ExactTargets, LMHead
 from cachepipe.tensor_files import TensorInfo
 from cachepipe.tensors import move
 
-_DTYPES = {"bf16/1": torch.bfloat16, "fp32/1": torch.float32, "int8/1": torch.int8}
+Result = TypeVar("Result")
+_FLOATS = {"bf16/1": torch.bfloat16, "fp32/1": torch.float32}
 ROW_SUFFIXES = ("", ".scale")  # of the tensors with a row for each token; the others hold for a whole shard
 
 
 def row_bytes(record: StatesRecord) -> int:
-    return record.width * _DTYPES[record.codec].itemsize + (4 if record.codec == "int8/1" else 0)
+    return sum(info.nbytes for suffix, info in layout(record, 1).items() if suffix in ROW_SUFFIXES)
+
+
+def is_quantised(record: StatesRecord) -> bool:
+    return record.codec not in _FLOATS
 
 
 def layout(record: StatesRecord, rows: int) -> dict[str, TensorInfo]:
     """The tensors that store `rows` states, by the suffix of their names."""
-    tensors = {"": TensorInfo(_DTYPES[record.codec], (rows, record.width))}
-    if record.codec == "int8/1":
-        channels = TensorInfo(torch.float32, (record.width,))
-        tensors |= {".scale": TensorInfo(torch.float32, (rows,)), ".mean": channels, ".spread": channels}
-    return tensors
+    if not is_quantised(record):
+        return {"": TensorInfo(_FLOATS[record.codec], (rows, record.width))}
+    codes, channels = TensorInfo(torch.int8, (rows, record.width)), TensorInfo(torch.float32, (record.width,))
+    if bits := COMPACT_BITS.get(record.codec):
+        codes = TensorInfo(torch.uint8, (rows, compact_states.packed_width(record.width, bits)))
+    return {"": codes, ".scale": TensorInfo(torch.float32, (rows,)), ".mean": channels, ".spread": channels}
 
 
 def narrowed(states: Tensor, record: StatesRecord) -> Tensor:
-    """Convert a teacher's states to the float dtype that stores them, on their device. int8 needs a whole shard."""
-    return states if record.codec == "int8/1" else states.to(_DTYPES[record.codec])
+    """Convert a teacher's states to the float dtype that stores them, on their device. The writer quantises."""
+    return states if is_quantised(record) else states.to(_FLOATS[record.codec])
 
 
 def encode_states(
     documents: list[Tensor], record: StatesRecord, device: torch.device | None = None
 ) -> list[dict[str, Tensor]]:
-    """Encode the states [T, H] of a shard's documents: for each, its tensors by suffix. Both are on the CPU.
-
-    If `device` is a GPU it does int8's arithmetic, for which a CPU core is several times too slow to keep up with it.
-    """
-    if record.codec != "int8/1":
+    """Encode the states [T, H] of a shard's documents: for each, its tensors by suffix. Both are on the CPU."""
+    if not is_quantised(record):
         return [{"": narrowed(states, record).contiguous()} for states in documents]
+    assert record.codec == "int8/1"
+    return _quantising(lambda place: _encode_int8(documents, place), device)
+
+
+def encode_compact(
+    states: Tensor, record: StatesRecord, statistics: ChannelStatistics, device: torch.device | None = None
+) -> dict[str, Tensor]:
+    """Encode one document's states [T, H] in 4 or 2 bits. Unlike int8, that needs no other document."""
+    bits = COMPACT_BITS[record.codec]
+    return _quantising(
+        lambda place: compact_states.encode(states.to(place, non_blocking=True), statistics, bits), device
+    )
+
+
+def _quantising(work: Callable[[torch.device], Result], device: torch.device | None) -> Result:
+    """Do the work on `device` if that is a GPU with room, since a CPU core is several times too slow to keep up."""
     if device is not None and device.type == "cuda":
         # On a stream of its own, it does not wait for the batches that the teacher has queued.
         # The writer's thread must choose the GPU too, or leaving the stream would open a context on the first one.
         with suppress(torch.OutOfMemoryError), torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
-            return _encode_int8(documents, device)
-    return _encode_int8(documents, torch.device("cpu"))
+            return work(device)
+    return work(torch.device("cpu"))
 
 
 @cache
@@ -90,6 +111,7 @@ class StoredStates:
     tensors: dict[str, Tensor]  # by suffix. Those that hold for a whole shard have a row for each document.
     lengths: list[int]
     rows: Tensor | None = None
+    bits: int | None = None  # of a compact codec
 
     def __getitem__(self, rows: Tensor) -> Self:
         """Select rows by their indices."""
@@ -101,13 +123,17 @@ class StoredStates:
         return [dict(zip(self.tensors, views, strict=True)) for views in zip(*split, strict=True)]
 
     def decode(self, device: torch.device) -> Tensor:
-        """Copy the stored bytes to a device, and make the states [rows, H] there. int8 gives fp32."""
+        """Copy the stored bytes to a device, and make the states [rows, H] there. Quantised ones give fp32."""
         tensors = {suffix: move(tensor, device) for suffix, tensor in self.tensors.items()}
         rows = slice(None) if self.rows is None else move(self.rows, device)
         if ".scale" not in tensors:
             return tensors[""][rows]
         documents = move(torch.repeat_interleave(torch.tensor(self.lengths)), device)[rows]
-        states = tensors[""][rows].float().mul_(tensors[".scale"][rows, None])
+        codes, scale = tensors[""][rows], tensors[".scale"][rows]
+        if self.bits:
+            states = compact_states.decode_standardised(codes, scale, tensors[".mean"].shape[1], self.bits)
+        else:
+            states = codes.float().mul_(scale[:, None])
         return states.mul_(tensors[".spread"][documents]).add_(tensors[".mean"][documents])
 
 

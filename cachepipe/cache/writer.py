@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import torch
 
 from cachepipe.cache import records
+from cachepipe.cache.assets import read_statistics
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.records import Commit, Counts, FileRecord, ShardRecord, dump_record
 from cachepipe.cache.shard import ShardBuilder
@@ -28,11 +30,12 @@ class Writer:
     Call `add` for a unit's documents, and then `commit` or `abandon`. Those calls block when the thread is more than a
     unit, or a shard's worth of bytes, behind. An error on the thread is raised by a later call, and stops the run.
 
-    `device` quantises the states that are stored in int8.
+    `device` quantises the states.
     """
 
     def __init__(self, ledger: Ledger, *, rank: int, shard_size: int, device: torch.device | None = None) -> None:
-        self._ledger, self._store, self._shard_size, self._device = ledger, ledger.store, shard_size, device
+        self._ledger, self._store, self._shard_size = ledger, ledger.store, shard_size
+        self._new_shard = partial(ShardBuilder, ledger.plan.identity, device, read_statistics(ledger))
         self._scratch = ledger.store.scratch() / f"rank_{rank}" / unique_suffix()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="cachepipe-writer")
         self._backlog: deque[tuple[Future[None], int]] = deque()  # each task, and the bytes that it holds
@@ -100,7 +103,7 @@ class Writer:
             raise self._error
 
     def _start_unit(self) -> None:
-        self._builder = ShardBuilder(self._ledger.plan.identity)
+        self._builder = self._new_shard()
         self._shards: list[ShardRecord] = []
         self._counts: list[Counts] = []
         self._uncommitted: list[str] = []
@@ -118,12 +121,12 @@ class Writer:
         if not self._builder.documents:
             return
         self._scratch.mkdir(parents=True, exist_ok=True)
-        written = self._builder.write(self._scratch / f"{unit:08d}-{unique_suffix()}", self._device)
+        written = self._builder.write(self._scratch / f"{unit:08d}-{unique_suffix()}")
         table, *others = (self._put_file(path, checksum) for path, checksum in written.items())
         states = others[0] if others else None
         self._shards.append(ShardRecord(documents=len(self._builder.documents), table=table, states=states))
         self._counts += [self._builder.counts(), Counts(shard_bytes=table.size + (states.size if states else 0))]
-        self._builder = ShardBuilder(self._ledger.plan.identity)
+        self._builder = self._new_shard()
 
     def _put_file(self, path: Path, checksum: str) -> FileRecord:
         """Move a finished file into the store, and note it for removal if its unit is not committed."""

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 @setting("--tokens-only", "cache.tokens_only", "Store the documents without running the teacher.", is_flag=True)
 @setting("--like", "cache.like", "Score the documents of this cache instead of --data.", metavar="MANIFEST")
 @setting("--hidden", "cache.hidden", "Hidden states to store, such as embed,1,9,final.", metavar="LAYERS")
+@setting("--for-draft", "cache.for_draft", "Also store the compact states that `draft` reads.", is_flag=True)
 @setting("--workers", "cache.workers", "Processes on this node. [one for each GPU]", type=int)
 @setting("--unit-rows", "cache.unit_rows", "Rows that are committed at once. [from a sample]", type=int)
 @setting("--batch-tokens", "teacher.batch_tokens", "Tokens in one forward pass of the teacher.", type=int)

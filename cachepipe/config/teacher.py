@@ -10,6 +10,7 @@ from cachepipe.config.base import Names, Section, TokenCount
 
 Dtype = Literal["auto", "fp32", "bf16"]
 StateDtype = Literal["bf16", "int8", "fp32"]
+HiddenDtype = Literal["bf16", "int8", "int4", "int2", "fp32"]
 SparseCodecName = Literal["sparse/1", "sparse/2"]
 Seed = Annotated[int, Field(ge=0, lt=2**62)]
 MAX_TOP_K = 4096
@@ -154,8 +155,10 @@ class CacheSettings(Section):
     """A cache whose tokens, masks, splits and units are scored instead of source data."""
     hidden: HiddenLayers = Field(default=[])
     """Hidden states to store: `embed`, a block's number, `final`."""
-    hidden_dtype: StateDtype = "bf16"
-    """How hidden states are stored."""
+    hidden_dtype: HiddenDtype = "bf16"
+    """How hidden states are stored. With `for_draft` it is `int2` by default."""
+    for_draft: bool = False
+    """Store what `cachepipe draft` reads: by default an early, a middle and a late block, in 2 bits."""
     seed: Seed = 0
     """Seeds the tail samples and the order in which units are produced."""
     max_tokens: TokenCount | None = None
@@ -184,10 +187,11 @@ class CacheSettings(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.tokens_only:
-            self.refuse_changed("exact", "hidden", "top_k", "tail", "codec", "temperature", because="with tokens_only")
+            of_teachers = ("exact", "hidden", "for_draft", "top_k", "tail", "codec", "temperature")
+            self.refuse_changed(*of_teachers, because="with tokens_only")
         if self.exact:
             self.refuse_changed("top_k", "tail", "codec", because="with exact, which keeps the whole distribution")
-        if not self.hidden:
+        if not (self.hidden or self.for_draft):
             self.refuse_changed("hidden_dtype", because="without hidden")
         if self.like:
             self.refuse_changed("unit_rows", "max_tokens", because="with like, which keeps that cache's units")

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from cachepipe.errors import first_line
 from cachepipe.models import attention
-from cachepipe.models.introspection import blocks, lm_head_layer, text_config
+from cachepipe.models.introspection import blocks, config_setting, lm_head_layer, text_config
 from cachepipe.models.lazy import replace_weights
 from cachepipe.models.loading import Model
 
@@ -40,10 +40,10 @@ class FlopCounter:
     def of(cls, model: Model) -> "FlopCounter":
         config, head = text_config(model), lm_head_layer(model).weight
         per_token = sum(share * weight.numel() * (4 + 2 * weight.requires_grad) for weight, share in _matrices(model))
-        window = _setting(config, "sliding_window") or math.inf
-        kinds = _setting(config, "layer_types") or ["sliding_attention"] * len(blocks(model))
+        window = config_setting(config, "sliding_window") or math.inf
+        kinds = config_setting(config, "layer_types") or ["sliding_attention"] * len(blocks(model))
         attending = [kind for kind in kinds if "attention" in kind and "linear" not in kind]
-        heads, head_width = _setting(config, "num_attention_heads") or 0, _setting(config, "head_dim")
+        heads, head_width = config_setting(config, "num_attention_heads") or 0, config_setting(config, "head_dim")
         width = heads * head_width if head_width else head.shape[1] * bool(heads)
         windows = Counter(window if "sliding" in kind else math.inf for kind in attending)
         return cls(per_token, head.numel() * (4 + 2 * head.requires_grad), 12 * width, windows)
@@ -82,7 +82,7 @@ def rough_activations(model: Model, dtype: torch.dtype, weight_dtype: torch.dtyp
     matrices = _matrices(model)
     sides = sum(share * sum(weight.shape[-2:]) * math.prod(weight.shape[:-2]) for weight, share in matrices)
     copies = sum(weight.numel() * size for weight, _ in matrices if (weight_dtype or weight.dtype) != dtype)
-    per_pair = 8 * (_setting(text_config(model), "num_attention_heads") or 0)
+    per_pair = 8 * (config_setting(text_config(model), "num_attention_heads") or 0)
     is_eager = text_config(model)._attn_implementation == "eager"
     block = Saved(copies / depth, 1.3 * size * sides / depth, per_pair * is_eager)
     return Activations([block] * depth, width * (weight_dtype or torch.float32).itemsize, traced=False)
@@ -177,17 +177,11 @@ def _address(tensor: Tensor) -> int:
 def _matrices(model: Model) -> list[tuple[Tensor, float]]:
     """List the matrices in the blocks, each with the share of it that one token uses: less than all, for experts."""
     config = text_config(model)
-    chosen = _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-    experts = _setting(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    chosen = config_setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    experts = config_setting(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
     share = chosen / experts if isinstance(chosen, int) and isinstance(experts, int) and experts else 1.0
     return [
         (weight, share if ".experts." in f".{name}" or (weight.ndim == 3 and len(weight) == experts) else 1.0)
         for name, weight in blocks(model).named_parameters()
         if weight.ndim > 1
     ]
-
-
-def _setting(config: Any, *names: str) -> Any:
-    """Return the first of these that the config has as one value for the whole model."""
-    values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
-    return next((value for value in values if value and (isinstance(value, int) or names == ("layer_types",))), None)

@@ -20,6 +20,12 @@ def text_config(model: Model) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
+def config_setting(config: Any, *names: str) -> Any:
+    """Return the first of these that the config has as one value for the whole model."""
+    values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
+    return next((value for value in values if value and (isinstance(value, int) or names == ("layer_types",))), None)
+
+
 def blocks_name(model: Model) -> str:
     """Return the dotted name of the text decoder's list of blocks, such as `model.layers`.
 

@@ -28,7 +28,7 @@ from cachepipe.training.trainer import run_job
 
 _UNUSED = {
     "train": ("manifests", "combine", "weights", *LENGTHS, "batch_tokens", "shuffle_units", "follow"),
-    "cache": ("out", "tokens_only", "like", "unit_rows", "workers", "nodes", "publish"),
+    "cache": ("out", "tokens_only", "for_draft", "like", "unit_rows", "workers", "nodes", "publish"),
     "eval": ("manifest",),
     "sample": ("out", "samples"),
 }
@@ -99,6 +99,8 @@ def _sparse_codec(out: Path) -> str:
 
 def _cache_settings(recipe: Recipe) -> CacheSettings:
     """The scratch cache holds exact targets, unless `rounds.sparse` is set."""
+    if f"{recipe.cache.hidden_dtype}/1" in records.COMPACT_BITS:
+        raise InputError("Rounds keep their states only briefly, so they have no int4 or int2. Use int8 or bf16.")
     if recipe.rounds.sparse:
         if recipe.cache.exact:
             raise InputError("rounds.sparse and cache.exact contradict each other. Leave one out.")

@@ -3,7 +3,7 @@
 import gc
 import time
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -13,12 +13,10 @@ from cachepipe.cache.store.local import LocalStore
 from cachepipe.documents import Tokenized
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import size_text
-from cachepipe.shuffling import permutation
-from cachepipe.teacher.job import CacheJob, kept_sample
+from cachepipe.teacher.job import CacheJob, kept_sample, starts_of
 
 _COUNTED_ROWS = 4096  # tokenising is cheap, and lengths vary far more than the bytes of a token do
 _SCORED_TOKENS = 4096
-_SCORED_LOSS_TOKENS = 384  # of one document, so that the sample holds many
 
 
 def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
@@ -68,18 +66,14 @@ def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
 
 def _measure(job: CacheJob, documents: list[Tokenized]) -> tuple[float, float, float]:
     """Score the starts of some documents. Returns a token's bytes, a sparse target's, and a token's seconds."""
-    chosen: list[Tokenized] = []
-    for index in permutation(len(documents), 0):
-        chosen.append(documents[index].cut(_SCORED_LOSS_TOKENS))
-        if sum(len(document.input_ids) for document in chosen) >= _SCORED_TOKENS:
-            break
+    chosen = starts_of(documents, _SCORED_TOKENS)
     with closing(job.teacher.load(job.plan.identity, job.placement.workers[0])) as scorer:
         start = time.perf_counter()
         scored = [document for batch in scorer.score(chosen) for document in batch.collect()]
         seconds = time.perf_counter() - start
     builder = ShardBuilder(job.plan.identity)
     for each in scored:
-        builder.add(each, *builder.encode(each))
+        builder.add(replace(each, hidden={}), *builder.encode(each))  # the size of states is known without them
     counts = builder.counts()
     tokens, targets = (sum(len(each[column]) for each in builder.documents) for column in ("tokens", "targets"))
     return tokens / counts.tokens, targets / counts.loss_tokens, seconds / counts.tokens

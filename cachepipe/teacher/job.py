@@ -12,7 +12,7 @@ from cachepipe.cache.codec import sparse_codec
 from cachepipe.cache.ledger import Ledger, nothing_kept
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.plan import existing_cache, new_plan, require_same, sparse_codec_for
-from cachepipe.cache.records import CONTEXT_CODEC, SYSTEM_PROMPT_KEY, Identity, Origin, Plan
+from cachepipe.cache.records import CONTEXT_CODEC, SYSTEM_PROMPT_KEY, Identity, Origin, Plan, TeacherShape
 from cachepipe.cache.shard import state_bytes
 from cachepipe.cache.sparse_codecs import MAX_ENTRIES
 from cachepipe.cache.store import open_store
@@ -22,13 +22,15 @@ from cachepipe.config.recipe import Recipe, required
 from cachepipe.config.student import FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.data import open_corpus
-from cachepipe.documents import Rendered
+from cachepipe.documents import Rendered, Tokenized
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import fit_length, teacher_positions
 from cachepipe.models.loading import ModelSource, teacher_source
 from cachepipe.models.vocabulary import require_same_ids
+from cachepipe.shuffling import permutation
 from cachepipe.teacher.base import Teacher, TokensOnly
 from cachepipe.teacher.engine_teachers import ServerTeacher, VllmTeacher
+from cachepipe.teacher.for_draft import teacher_shape, with_draft_states
 from cachepipe.teacher.placement import Placement, assign_devices
 from cachepipe.teacher.rows import looks_sorted, rows_for_tokens
 from cachepipe.teacher.transformers_teacher import TransformersTeacher
@@ -36,6 +38,7 @@ from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource
 
 log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 256
+_SAMPLE_LOSS_TOKENS = 384  # of one document, so that a sample for the teacher holds many
 _SMALLEST_USEFUL_SHARD = 4097
 # A unit is what a crash loses and what a reader holds, so it is small; but each is a file, so not too small.
 _UNIT_TOKENS, _UNIT_BYTES, _UNIT_ROWS = 2**18, 2**29, 4096
@@ -56,6 +59,7 @@ class CacheJob:
     placement: Placement
     tokens_per_row: float
     bytes_per_row: float  # typical, without having run the teacher
+    teacher_shape: TeacherShape | None  # for a cache with hidden states
 
 
 def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
@@ -72,6 +76,8 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         )
     placement = assign_devices(recipe.teacher, cache, gpus)
     model = _model_source(recipe, existing)
+    cache = with_draft_states(cache, model) if model else cache
+    recipe = recipe.model_copy(update={"cache": cache})
     tokenizer = (model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)).tokenizer()
     teacher = choose_teacher(model, recipe, existing.plan.identity if existing and existing.manifest else None)
     identity = teacher.identity(tokenizer, cache, placement.workers[0][0], sparse_codec_for(existing, cache))
@@ -136,7 +142,8 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         if existing
         else new_plan(identity, unit_rows=unit_rows, units=unit_count, order_seed=order_seed, **names)
     )
-    return CacheJob(recipe, store, plan, existing, teacher, tokenizer, unit_source, placement, tokens, size)
+    shape = teacher_shape(model) if model and identity.hidden else None
+    return CacheJob(recipe, store, plan, existing, teacher, tokenizer, unit_source, placement, tokens, size, shape)
 
 
 def choose_teacher(model: ModelSource | None, recipe: Recipe, finished: Identity | None = None) -> Teacher:
@@ -154,8 +161,8 @@ def choose_teacher(model: ModelSource | None, recipe: Recipe, finished: Identity
 def refuse_hidden_with_context(cache: CacheSettings, has_context: bool) -> None:
     if cache.hidden and has_context:
         raise InputError(
-            "--hidden stores a state for each of the student's tokens, and with context of its own the teacher reads "
-            "others. Leave one of them out."
+            f"{'--for-draft' if cache.for_draft else '--hidden'} stores a state for each of the student's tokens, and "
+            "with context of its own the teacher reads others. Leave one of them out."
         )
 
 
@@ -222,6 +229,16 @@ def kept_sample(unit_source: UnitSource, unit_rows: int) -> Rendered:
         rows += sample.rows
         dropped.update(sample.dropped)
     return sample
+
+
+def starts_of(documents: list[Tokenized], tokens: int) -> list[Tokenized]:
+    """Take the starts of documents, in a shuffled order, until they have that many tokens."""
+    chosen: list[Tokenized] = []
+    for index in permutation(len(documents), 0):
+        chosen.append(documents[index].cut(_SAMPLE_LOSS_TOKENS))
+        if sum(len(document.input_ids) for document in chosen) >= tokens:
+            break
+    return chosen
 
 
 def _typical_bytes(identity: Identity, tokens: float, loss_tokens: float) -> float:

@@ -26,6 +26,7 @@ from cachepipe.models.vocabulary import save_tokenizer
 from cachepipe.processes import run_workers
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
 from cachepipe.teacher.base import Scorer
+from cachepipe.teacher.calibration import calibrate
 from cachepipe.teacher.estimate import require_room, share_left
 from cachepipe.teacher.job import CacheJob, prepare
 from cachepipe.teacher.schedule import RECHECK_SECONDS, is_committed, units_to_score
@@ -101,7 +102,8 @@ def score_units(job: CacheJob, scorer: Scorer, tokens_left: int | None, tokens_d
     # The plan is written only now, so that a teacher that fails to load leaves --out free for other settings.
     ledger = adopt_plan(job.store, job.plan, unit_rows=job.recipe.cache.unit_rows)
     if ledger.find_assets() is None:
-        store_assets(ledger, job.tokenizer, scorer)
+        statistics = calibrate(job, ledger, scorer)
+        store_assets(ledger, job.tokenizer, scorer, statistics=statistics, teacher_shape=job.teacher_shape)
     rank = job.placement.node * len(job.placement.workers) + index
     with (
         deferring_signals(),
@@ -127,6 +129,6 @@ def score_units(job: CacheJob, scorer: Scorer, tokens_left: int | None, tokens_d
         bar.total = bar.n
 
 
-def store_assets(ledger: Ledger, tokenizer: Any, scorer: Scorer | None) -> None:
-    """Write what a cache keeps once: the tokenizer, and any of the teacher's weights that its states need."""
-    write_assets(ledger, partial(save_tokenizer, tokenizer), *(scorer.assets() if scorer else ()))
+def store_assets(ledger: Ledger, tokenizer: Any, scorer: Scorer | None, **more: Any) -> None:
+    """Write what a cache keeps once: the tokenizer, the teacher's weights that its states need, and any `more`."""
+    write_assets(ledger, partial(save_tokenizer, tokenizer), *(scorer.assets() if scorer else ()), **more)
