@@ -45,7 +45,9 @@ def train(folder, kind, manifest, held_out, seed):
     """Train a draft, and return its last evaluation."""
     options = ("--depth", DEPTH, "--vocab-size", VOCAB_SIZE, "--epochs", EPOCHS, "--batch-tokens", 2048, "--seed", seed)
     settings = ("--set", f"eval.manifest={held_out}", "--set", "draft.dtype=bf16", "--eval-every", 0)
-    return command("draft", "--manifest", manifest, "--out", folder / f"{kind}-{seed}", *options, *settings)["eval_after"]
+    return command("draft", "--manifest", manifest, "--out", folder / f"{kind}-{seed}", *options, *settings)[
+        "eval_after"
+    ]
 
 
 def main():

@@ -24,10 +24,11 @@ be written as `0,2,4`.
 | `cache` | `teacher`, `data`, `cache`, `storage` |
 | `import` | `imports`, `storage`, and the keys of `teacher`, `data` and `cache` that apply without a model |
 | `train` | `student`, `lora`, `loss`, `optimizer`, `train`, `eval`, `log`, `storage`, and the format in `export` |
+| `draft` | `draft`, `optimizer`, `train`, `eval`, `log`, `storage` |
 | `export` | `export`; `student.model`, if the student's files have moved |
 | `eval` | `student`; where and how to run `teacher`; `loss.temperature`, `loss.beta`, `loss.skip_first` |
 | `sample` | `student`, `data`, `sample` |
-| `rounds` | all tables but `imports` |
+| `rounds` | all tables but `imports` and `draft` |
 """
 
 

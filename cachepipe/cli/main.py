@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from cachepipe.cli import caches, students
+from cachepipe.cli import caches, drafts, students
 from cachepipe.cli.options import Outcome, json_flag, show, table
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import log_to_stderr, printable
@@ -91,6 +91,7 @@ for command in (
     students.export,
     students.sample,
     students.rounds,
+    drafts.draft,
     caches.serve,
     caches.import_,
     caches.repair,

@@ -2,14 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from cachepipe.cli.options import (
     Outcome,
     data_flags,
-    dry_run_flags,
     engine_flags,
     require_dry_run,
     setting,
@@ -19,6 +18,16 @@ from cachepipe.cli.options import (
     teacher_flag,
     typed_keys,
     with_recipe,
+)
+from cachepipe.cli.runs import (
+    cache_flags,
+    length_flags,
+    manifests_flag,
+    micro_batch_flag,
+    out_flag,
+    planned,
+    run_flags,
+    trained,
 )
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
@@ -30,53 +39,25 @@ if TYPE_CHECKING:
     from cachepipe.student.evaluate import EvalSplit
 
 log = logging.getLogger(__name__)
-_micro_batch_flag = setting("--micro-batch-tokens", "train.micro_batch_tokens", "Tokens in one forward pass.", type=int)
-_training_flags = stacked(
-    setting("--out", "train.out", "The run's folder.", metavar="DIR"),
+_student_flags = stacked(
+    out_flag,
     setting("--lr", "optimizer.lr", "The peak learning rate. [1e-4]", type=float),
-    _micro_batch_flag,
-    setting("--seed", "train.seed", "Seeds the data order and new weights. [0]", type=int),
     setting("--loss", "loss.divergence", "[forward_kl]", type=click.Choice(list(DIVERGENCES))),
     setting("--temperature", "loss.temperature", "The temperature of the divergence. [the cache's]", type=float),
     setting("--ce-weight", "loss.ce_weight", "The share of cross-entropy on the text. [0]", type=float),
     setting("--keep-layers", "student.keep_layers", "Keep only these blocks, such as 0,2,4.", metavar="LIST"),
     setting("--lora-rank", "lora.rank", "Train LoRA adapters of this rank.", type=int),
     setting("--quantize", "student.quantize", "Train and export quantised.", type=click.Choice(["int4", "int8"])),
-    setting("--workers", "train.workers", "Processes on this node. [one for each GPU]", type=int),
-    setting("--save-every", "train.save_every", "Steps between checkpoints. [500]", type=int),
-    setting("--eval-every", "eval.every", "Steps between evaluations. [500]", type=int),
-    setting(
-        "--skip-document",
-        "train.skip_documents",
-        "Do not train on this document, such as chats.jsonl:12. Repeat it for several.",
-        multiple=True,
-        metavar="NAME",
-    ),
+    run_flags,
 )
 
 
 @click.command()
-@setting(
-    "--manifest",
-    "train.manifests",
-    "A cache's manifest, folder or URL. Repeat it for several.",
-    multiple=True,
-    metavar="MANIFEST",
-)
+@manifests_flag
 @student_flag
-@setting("--steps", "train.steps", "How many updates to make.", type=int)
-@setting("--epochs", "train.epochs", "How many times to go through the cache. [1]", type=int)
-@setting("--max-tokens", "train.max_tokens", "Stop after this many tokens, such as 10B.", metavar="N")
-@setting(
-    "--batch-tokens", "train.batch_tokens", "Tokens in a step, over all workers; more with many. [16384]", type=int
-)
-@_training_flags
-@setting("--combine", "train.combine", "What to do with several caches.", type=click.Choice(["join", "mix"]))
-@setting(
-    "--weight", "train.weights", "A cache's weight. Repeat it, in the order of --manifest.", multiple=True, type=float
-)
-@setting("--follow", "train.follow", "Start while the teacher is still writing.", is_flag=True)
-@dry_run_flags("Give the steps, the bytes and the memory that the run needs, and load no weights.")
+@length_flags
+@_student_flags
+@cache_flags
 @with_recipe
 def train(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
     """Train a student from a cache, with no teacher and no source data. Running it again resumes.
@@ -93,7 +74,9 @@ def train(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
 
     require_dry_run(dry_run, gpus)
     require_exportable(recipe)
-    return _planned(plan(prepare(recipe, dry_run=True), gpus)) if dry_run else _trained(train_student(recipe))
+    if dry_run:
+        return planned(plan(prepare(recipe, dry_run=True), gpus), "student")
+    return trained(train_student(recipe))
 
 
 @click.command("eval")
@@ -105,7 +88,7 @@ def train(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
 @click.option("--split", type=click.Choice(["eval", "train", "all"]), default="eval", show_default=True)
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Stop at this many loss tokens.")
 @setting("--temperature", "loss.temperature", "The temperature of the divergences. [the cache's]", type=float)
-@_micro_batch_flag
+@micro_batch_flag
 @with_recipe
 def evaluate(
     recipe: "Recipe", manifests: tuple[str, ...], teacher: str | None, split: "EvalSplit", max_tokens: int | None
@@ -231,7 +214,7 @@ def sample(recipe: "Recipe") -> Outcome:
 @setting("--steps-per-round", "rounds.steps", "1 is fully on-policy. [1]", type=int)
 @setting("--fixed-share", "rounds.fixed_share", "The share of rows that keep their own reply. [0]", type=float)
 @_new_tokens_flag
-@_training_flags
+@_student_flags
 @with_recipe
 def rounds(recipe: "Recipe") -> Outcome | None:
     """Train on the student's own replies: sample, cache and train in turn. Running it again resumes.
@@ -245,7 +228,7 @@ def rounds(recipe: "Recipe") -> Outcome | None:
     from cachepipe.on_policy.run import run_rounds
 
     require_exportable(recipe)
-    return _trained(run_rounds(recipe))
+    return trained(run_rounds(recipe))
 
 
 def _with_typed_engine(recipe: "Recipe") -> "Recipe":
@@ -269,47 +252,3 @@ def _as_typed(recipe: "Recipe") -> "Recipe":
         return recipe
     kept = [*keys, "group_size"] if "quantize" in keys else keys
     return recipe.model_copy(update={"student": recipe.student.unchanged(except_for=kept)})
-
-
-def _planned(plan: dict[str, Any]) -> Outcome:
-    """Describe a dry run."""
-    devices = f"{plan['world_size']} x {size_text(plan['device_memory_bytes'])}, {plan['device']}"
-    parts = ", ".join(f"{name} {size_text(size)}" for name, size in plan["memory_parts"].items() if size)
-    rows: dict[str, object] = {
-        "student": f"{plan['parameters']:,} parameters, of which {plan['trainable_parameters']:,} train",
-        "devices": devices + (f", {plan['parallel']}" if plan["parallel"] else ""),
-        "steps": f"about {plan['steps']:,} of {plan['batch_tokens']:,} tokens ({plan['tokens']:,} in all)",
-        "micro-batches": f"at least {plan['micro_batches']} a step on each device, of up to "
-        f"{plan['micro_batch_tokens']:,} tokens, with{'' if plan['gradient_checkpointing'] else 'out'} recomputation",
-    }
-    for number, cache in enumerate(plan["caches"], 1):
-        guessed = "" if cache["complete"] else " (not finished, so guessed from its first unit)"
-        read = f"{cache['passes']:.3g} passes, {size_text(cache['bytes_to_read'])} to read"
-        rows[f"cache {number}" if len(plan["caches"]) > 1 else "cache"] = f"{read}: {cache['location']}{guessed}"
-    memory_advice = plan["advice"] and f"Less than a tenth of the memory stays free. {plan['advice']}"
-    rows |= {
-        "checkpoint": size_text(plan["checkpoint_bytes"]),
-        "disk": f"up to {size_text(plan['disk_bytes'])}, with {size_text(plan['free_bytes'])} free",
-        "peak memory": f"{'about' if plan['memory_traced'] else 'roughly'} {size_text(plan['peak_memory_bytes'])} on "
-        f"each device ({parts})",
-        "fits": "yes" if plan["fits"] else " ".join(filter(None, ("no.", plan["disk_advice"], memory_advice))),
-    }
-    return Outcome(plan, table(rows))
-
-
-def _trained(result: dict[str, Any] | None) -> Outcome | None:
-    """Write a finished run's page, and describe the run. Ranks above 0 have no result, and print nothing."""
-    from cachepipe.report.run_page import write_run_page
-
-    if result is None:
-        return None
-    result["report"] = write_run_page(result)
-    rows: dict[str, object] = {"steps": f"{result['steps']:,} ({result['tokens']:,} tokens)"}
-    before, after = result["eval_before"], result["eval_after"]
-    for name in METRIC_LABELS if after else ():
-        is_wanted = name == "forward_kl" or not (name in after["approximate"] or name.startswith("teacher_"))
-        if is_wanted and None not in (before.get(name), after.get(name)):
-            rows[f"held-out {METRIC_LABELS[name]}"] = (
-                f"{before[name]:.4f} at step {before['step']}, then {metric_text(after, name)}"
-            )
-    return Outcome(result, table(rows | {name: result[name] for name in ("model", "adapter", "best", "report")}))

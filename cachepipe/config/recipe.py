@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from cachepipe.config.base import Section
 from cachepipe.config.data import DataSettings
+from cachepipe.config.draft import DraftSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.config.student import (
     LENGTHS,
@@ -44,6 +45,7 @@ class Recipe(Section):
     student: StudentSettings = Field(default_factory=StudentSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     loss: LossSettings = Field(default_factory=LossSettings)
+    draft: DraftSettings = Field(default_factory=DraftSettings)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)

@@ -81,7 +81,7 @@ class LossSettings(Section):
     skew: float = Field(default=0.1, gt=0, lt=1)
     """The teacher's share of the mixture in `skew_kl`: near 0 it acts as forward KL."""
     control_variate: bool = True
-    """Take most of the sample's noise out of forward KL's gradient. It needs sampled targets in `sparse/2`."""
+    """Make the sample's noise in forward KL's gradient vanish as the student nears the teacher. It needs `sparse/2`."""
     tail_weight: float = Field(default=1.0, gt=0, le=4)
     """The weight of the tail's shape in that gradient. With `--epochs` 3 or more it is 1.5 by default."""
     temperature: float | None = Field(default=None, gt=0)

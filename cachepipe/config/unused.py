@@ -6,7 +6,7 @@ They are warned about and not refused, so that a command that runs in one releas
 from collections.abc import Collection, Iterator
 
 from cachepipe.config.recipe import Recipe
-from cachepipe.config.student import MODEL_CHANGES
+from cachepipe.config.student import MODEL_CHANGES, LogSettings
 from cachepipe.config.teacher import ENGINE_KEYS, ModelSettings
 
 _STUDENT = [f"student.{key}" for key in (*ModelSettings.model_fields, *MODEL_CHANGES)]
@@ -16,6 +16,10 @@ READS = {
     "cache": ["teacher", "data", "cache"],
     "import": ["imports", "teacher", "data", "cache"],
     "train": _TRAINING,
+    "draft": [
+        *("draft", "optimizer", "train", "eval"),
+        *(f"log.{key}" for key in LogSettings.model_fields if key != "example_tokens"),
+    ],
     "eval": [
         *_STUDENT,
         *("teacher", "loss.temperature", "loss.beta", "loss.skew", "loss.skip_first", "eval.manifest"),

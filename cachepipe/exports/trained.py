@@ -25,7 +25,7 @@ from cachepipe.student.tokenizer import cached_tokenizer
 from cachepipe.training.checkpoints import Checkpoints, TrainState
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.exports import PROBE_TOKENS, read_best, read_probe
-from cachepipe.training.folder import RUN, read_record
+from cachepipe.training.folder import RUN, command_of, read_record
 from cachepipe.training.metrics import diverged_at, read_metrics
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,10 @@ def open_run(name: str, typed: Recipe) -> Run:
         advice = f"Give {above}, and choose its model with --checkpoint." if above else "Give the --out of `train`."
         raise InputError(f"{name} is not a run's folder: it has no {RUN}. {advice}")
     record = read_record(path)
+    if command_of(record["identity"], record["length"][0]) == "draft":
+        raise InputError(
+            f"{name} holds a draft, which needs no export: vLLM and SGLang load its best/ or final/ as it is."
+        )
     if not (path / "recipe.toml").exists():
         raise _no_model(path, "It ended before it began to train")
     recipe, provenance = load_recipe(path / "recipe.toml"), read_provenance(path)

@@ -112,6 +112,10 @@ class ChunkedLoss:
                 self.weight_gradient.zero_()
         return self.sums
 
+    def total(self) -> Tensor:
+        """The weighted total of the sums, whose gradients `run` has made."""
+        return torch.stack([part * term.weight for part, term in zip(self.sums, self.terms, strict=True)]).sum()
+
     def _chunk_(self, raw_logits: Tensor, rows: slice, teacher_raw_logits: ByTeacher) -> None:
         """Add a chunk's losses to the sums, and overwrite its raw logits with their gradient."""
         size = block_rows(raw_logits.shape[1], self.device)

@@ -1,13 +1,14 @@
 """The fused lm_head and loss as an autograd function, so that logits [tokens, vocabulary] never exist whole."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from cachepipe.errors import InputError
-from cachepipe.losses.chunked import Term
+from cachepipe.losses.chunked import ChunkedLoss, Term
 from cachepipe.losses.chunked_triton import chunked_loss
 from cachepipe.targets import LMHead, Targets
 
@@ -37,14 +38,19 @@ def sparse_kl(
     return fused_loss(hidden, LMHead(head_weight, bias, scale, softcap), [term])[0]
 
 
-@_uncompiled
 def fused_loss(hidden: Tensor, lm_head: LMHead, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
     """The loss of `hidden` [N, H]: the weighted total over all rows, and each term's own sum, which has no gradient."""
     _check_shapes(hidden, lm_head, terms)
+    return with_gradients(hidden, lm_head, partial(chunked_loss, hidden, lm_head, terms))
+
+
+@_uncompiled
+def with_gradients(hidden: Tensor, lm_head: LMHead, build: Callable[..., ChunkedLoss]) -> tuple[Tensor, Tensor]:
+    """Run the loss that `build(needs=...)` makes. Returns its total, which autograd can go through, and its sums."""
     if not torch.is_grad_enabled():
-        sums = chunked_loss(hidden, lm_head, terms).run()
-        return _weighted(sums, terms), sums
-    total, sums = _FusedLoss.apply(hidden, lm_head.weight, lm_head.bias, lm_head, terms)  # type: ignore[no-untyped-call]
+        sums = (loss := build()).run()
+        return loss.total(), sums
+    total, sums = _FusedLoss.apply(hidden, lm_head.weight, lm_head.bias, build)  # type: ignore[no-untyped-call]
     return total, sums
 
 
@@ -74,22 +80,18 @@ def _check_shapes(hidden: Tensor, lm_head: LMHead, terms: Sequence[Term]) -> Non
             )
 
 
-def _weighted(sums: Tensor, terms: Sequence[Term]) -> Tensor:
-    return torch.stack([part * term.weight for part, term in zip(sums, terms, strict=True)]).sum()
-
-
 class _FusedLoss(torch.autograd.Function):
     """The forward pass makes the gradients too, while it has each chunk's logits. The backward pass scales them."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, lm_head: LMHead, terms: Sequence[Term]
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, build: Callable[..., ChunkedLoss]
     ) -> tuple[Tensor, Tensor]:
-        loss = chunked_loss(hidden, lm_head, terms, needs=ctx.needs_input_grad[:3])
+        loss = build(needs=ctx.needs_input_grad[:3])
         loss.run()
         ctx.gradients = [loss.hidden_gradient, loss.weight_gradient, loss.bias_gradient]
         ctx.mark_non_differentiable(loss.sums)
-        return _weighted(loss.sums, terms), loss.sums
+        return loss.total(), loss.sums
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,6 +101,6 @@ class _FusedLoss(torch.autograd.Function):
             raise InputError("This loss has had its backward pass. For another, give the first retain_graph=True.")
         # Scaling in place spares a second copy of the lm_head's gradient, but only if this is the graph's last use.
         if torch._C._autograd._get_current_graph_task_keep_graph():
-            return *(None if part is None else part * grad_output for part in ctx.gradients), None, None
+            return *(None if part is None else part * grad_output for part in ctx.gradients), None
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if part is None else part.mul_(grad_output) for part in gradients), None, None
+        return *(None if part is None else part.mul_(grad_output) for part in gradients), None

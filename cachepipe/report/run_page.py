@@ -10,7 +10,7 @@ from markupsafe import Markup
 from cachepipe.durable import replace_text
 from cachepipe.report.charts import curves
 from cachepipe.report.page import page, table, tag, tiles
-from cachepipe.report.wording import METRIC_LABELS, metric_text
+from cachepipe.report.wording import metric_labels, metric_text
 from cachepipe.training.evaluation import EXAMPLES
 from cachepipe.training.metrics import read_metrics
 
@@ -23,18 +23,27 @@ def write_run_page(result: dict[str, Any]) -> str:
     def series(kind: str, name: str) -> list[tuple[float, float]]:
         return [(line["step"], line[name]) for line in lines if line["kind"] == kind and line.get(name) is not None]
 
+    def by_depth(kind: str, prefix: str) -> dict[str, list[tuple[float, float]]]:
+        """Return a draft's first and last depth."""
+        keys = [key for key in labels if key.startswith(prefix)]
+        return {f"depth {key.removeprefix(prefix)}": series(kind, key) for key in keys[:1] + keys[-1:]}
+
     before, after, speeds = result["eval_before"], result["eval_after"], series("train", "tokens_per_second")
-    name = next((name for name in METRIC_LABELS if series("train", name)), "forward_kl")
+    labels = metric_labels(after or (lines[-1] if lines else {}))
+    name = "accepted_length" if "accepted_length" in labels else "forward_kl"
+    name = next((each for each in labels if "acceptance" not in each and series("train", each)), name)
     known = bool(after) and None not in (before.get(name), after.get(name))
     headline = {
-        f"held-out {METRIC_LABELS[name]}": f"{before[name]:.3g} → {after[name]:.3g}" if known else None,
+        f"held-out {labels[name]}": f"{before[name]:.3g} → {after[name]:.3g}" if known else None,
         "steps": f"{result['steps']:,}",
         "tokens": f"{result['tokens']:,}",
         "tokens a second": f"{statistics.median(value for _, value in speeds):,.0f}" if speeds else None,
         "trained parameters": f"{result['trainable_parameters']:,}",
     }
     charts = [
-        curves(METRIC_LABELS[name], {"training": series("train", name), "held-out": series("eval", name)}),
+        curves(labels[name], {"training": series("train", name), "held-out": series("eval", name)}),
+        curves("Held-out greedy acceptance", by_depth("eval", "greedy_acceptance_")),
+        curves("Sampled acceptance in training", by_depth("train", "sampled_acceptance_")),
         curves("Tokens a second", {"": speeds}),
         curves("Learning rate", {"": series("train", "lr")}),
         curves("Gradient norm", {"": series("train", "grad_norm")}),
@@ -43,7 +52,7 @@ def write_run_page(result: dict[str, Any]) -> str:
     ]
     parts = [tiles(headline), tag("h2", "Curves, by step"), tag("div", *charts, class_="grid")]
     if after:
-        pairs = {label: (metric_text(before, key), metric_text(after, key)) for key, label in METRIC_LABELS.items()}
+        pairs = {label: (metric_text(before, key), metric_text(after, key)) for key, label in labels.items()}
         rows = {label: pair for label, pair in pairs.items() if None not in pair}
         parts += [
             tag("h2", "Held-out evaluation"),

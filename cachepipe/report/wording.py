@@ -15,6 +15,18 @@ METRIC_LABELS = {
 }
 
 
+def metric_labels(metrics: dict[str, Any]) -> dict[str, str]:
+    """Return the labels of a student's metrics or, if these are a draft's, of its own."""
+    by_depth = {
+        name: "{} {} at depth {}".format(*name.split("_"))
+        for name in metrics
+        if name.startswith(("greedy_acceptance_", "sampled_acceptance_"))
+    }
+    if not by_depth:
+        return METRIC_LABELS
+    return {"accepted_length": "accepted length", **by_depth, "vocabulary_coverage": "teacher mass in the vocabulary"}
+
+
 def targets_text(targets: dict[str, Any]) -> str:
     if targets["kind"] == "none":
         return "none (tokens only)"
@@ -54,6 +66,8 @@ def count_rows(counts: dict[str, Any]) -> dict[str, object]:
 
     held_out = f" ({counts['eval_documents']:,} held out)" if "eval_documents" in counts else ""
     each = f", {counts['shard_bytes'] / counts['loss_tokens']:.1f} bytes a token" if counts["loss_tokens"] else ""
+    if each and counts.get("hidden") and counts["tokens"] > counts["loss_tokens"]:  # states are stored for all
+        each = f", {counts['shard_bytes'] / counts['tokens']:.1f} bytes a token, learned or not"
     return {
         "documents": f"{counts['documents']:,}{held_out}",
         "tokens": f"{counts['tokens']:,}, of which {counts['loss_tokens']:,} are learned",

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from cachepipe.cache.ledger import Ledger
-from cachepipe.cache.locate import open_ledger
-from cachepipe.config.recipe import Changes, Recipe, required
+from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import LossSettings, TrainSettings
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import layer_widths
@@ -27,7 +26,7 @@ from cachepipe.student.loss_spec import (
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.provenance import Origins, write_provenance
 from cachepipe.student.tokenizer import checked_tokenizer
-from cachepipe.training.data import TrainingData
+from cachepipe.training.data import check_combination, open_caches
 from cachepipe.training.folder import RunFolder, out_folder, recorded_identity, with_kept_defaults
 from cachepipe.training.job import BuildLoader, TrainJob
 from cachepipe.training.loader import CacheLoader
@@ -47,22 +46,16 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
 
     For a `dry_run` the student needs only its config, and a growing cache only its first unit.
     """
-    names, out = required(recipe.train.manifests, "--manifest", "train.manifests"), out_folder(recipe.train)
+    check_combination(recipe.train)
     recipe = with_kept_defaults(recipe)
-    settings = recipe.train
-    _check_combination(settings)
+    settings, out = recipe.train, out_folder(recipe.train)
     source = student_source(recipe.student, recipe.storage)
     _ = source.config  # a mistyped student should not wait for a cache
-    timeout = settings.follow_timeout if settings.follow and not dry_run else 0
-    ledgers = [open_ledger(name, recipe.storage, timeout=timeout) for name in names]
-    eval_ledger = open_ledger(recipe.eval.manifest, recipe.storage) if recipe.eval.manifest else None
-    if not (settings.follow or dry_run):
-        for ledger in ledgers:
-            ledger.require_manifest()
-    if eval_ledger:
-        eval_ledger.require_manifest()
-        if eval_ledger.plan.identity.targets.kind != "none":  # all that it has to allow is the run's temperature
-            resolve_cached_loss([eval_ledger], LossSettings(temperature=recipe.loss.temperature))
+    data, located = open_caches(recipe, dry_run=dry_run)
+    data = replace(data, learns_targets=recipe.loss.ce_weight != 1)
+    ledgers, eval_ledger = list(data.ledgers), data.eval_ledger
+    if eval_ledger and eval_ledger.plan.identity.targets.kind != "none":  # it has to allow only the run's temperature
+        resolve_cached_loss([eval_ledger], LossSettings(temperature=recipe.loss.temperature))
     recipe = with_tail_weight(recipe, ledgers)
     warn_of_no_control_variate([ledger.plan.identity for ledger in ledgers], recipe.loss)
     specs = resolve_cached_loss(ledgers, recipe.loss, _join_weights(ledgers, settings))
@@ -72,21 +65,12 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
     tokenizer = checked_tokenizer(source, ledgers + eval_ledgers, may_borrow=recipe.student.random_init or dry_run)
     student = student_spec(recipe, source, tokenizer, [cached_chat_format(ledger, tokenizer) for ledger in ledgers])
 
-    fingerprints = {
-        "caches": [ledger.plan.id for ledger in ledgers],
-        "eval_cache": eval_ledger and eval_ledger.plan.id,
-        "student_weights": recorded_identity(out).get("student_weights") if dry_run else source.fingerprint,
-    }
-    # Record the caches' locations, since the names that the user typed may hold credentials.
-    located: Changes = {
-        "train": {"manifests": [ledger.store.location for ledger in ledgers]},
-        "eval": {"manifest": eval_ledger and eval_ledger.store.location},
-    }
+    weights = recorded_identity(out).get("student_weights") if dry_run else source.fingerprint
+    fingerprints = data.fingerprints() | {"student_weights": weights}
     folder = RunFolder(out, recipe.updated(located), TRAINING_SECTIONS, fingerprints, settings.length)
     has_teacher = any(ledger.plan.identity.targets.kind != "none" for ledger in eval_ledgers or ledgers)
     best_metric = trained_metric([spec.ce_weight for spec in specs], recipe.loss) if has_teacher else "cross_entropy"
     origins = Origins.of([ledger.plan.identity for ledger in ledgers])
-    data = TrainingData(ledgers, eval_ledger, recipe.eval.max_tokens, out, learns_targets=recipe.loss.ce_weight != 1)
     return replace(
         distillation_job(folder, student, origins, specs, partial(CacheLoader, data), best_metric), data=data
     )
@@ -128,20 +112,6 @@ def _build_objective(
     weights: Weights,
 ) -> DistillObjective:
     return DistillObjective(build_student(student, device, weights), specs, loss, device, best_metric)
-
-
-def _check_combination(settings: TrainSettings) -> None:
-    caches = len(settings.manifests)
-    if caches > 1 and settings.combine is None:
-        raise InputError(
-            "With several caches, say --combine join (teachers of the same documents) or --combine mix (other data)."
-        )
-    if settings.weights and caches == 1:
-        raise InputError("A weight has no effect on a single cache. Leave it out.")
-    if settings.weights and len(settings.weights) != caches:
-        raise InputError(f"There are {caches} caches and {len(settings.weights)} weights. Give one for each.")
-    if settings.follow and settings.combine == "mix" and caches > 1:
-        raise InputError("--combine mix needs the caches' sizes, so it cannot --follow. Wait until they are finished.")
 
 
 def _join_weights(ledgers: Sequence[Ledger], settings: TrainSettings) -> list[float] | None:

@@ -135,7 +135,7 @@ def _logprobs_top_k(server: Server, cache: CacheSettings) -> int:
         log.warning("%s lists at most %d tokens. For more, start it with --max-logprobs 64.", server.name, top_k)
     log.warning(
         "%s gives only log-probabilities, so the cache gets bucket targets: the top %d and the rest's mass. They are "
-        "biased, and cost quality: in our benchmark a student improves about a sixth less than from the default ones."
+        "biased, and cost quality: in our benchmark a student improves about a quarter less than from the default ones."
         " %s",
         *(server.name, top_k, better),
     )

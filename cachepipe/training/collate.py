@@ -28,7 +28,7 @@ class TeacherOutputs:
 
     cache: int  # its number within the run
     targets: Targets | StoredTargets | None
-    hidden: dict[str, StoredStates]  # layer -> [N, H], at the same positions as the student's states
+    hidden: dict[str, StoredStates]  # layer -> [N, H], at the same positions as the student's states; or all T of them
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Collator:
     skipped: Collection[str] = ()  # the names of documents to leave out
     met: set[str] = field(default_factory=set)  # those of them that have come up
     reads_teacher_views: bool = False
+    reads_all_states: bool = False  # and not only those that predict a loss token
 
     def __call__(self, examples: Sequence[Example]) -> list[MicroBatch]:
         if self.skipped:
@@ -118,7 +119,8 @@ class Collator:
                 kept = (offsets >= self.skip_first).nonzero()[:, 0]
                 label_positions = label_positions[kept]
             positions = label_positions - 1
-            teachers = [_teacher_outputs(cache, each, positions, kept) for cache, each in by_cache.items()]
+            wanted = None if self.reads_all_states else positions
+            teachers = [_teacher_outputs(cache, each, wanted, kept) for cache, each in by_cache.items()]
             groups.append(LossGroup(start + positions, packed.input_ids[label_positions], teachers, on_policy))
             input_ids += packed.input_ids.split(lengths)
             sources += packed.sources
@@ -132,10 +134,11 @@ class Collator:
             return load_packed(entries, self.hidden_layers[cache] if self.hidden_layers else (), pin=on_gpu)
 
 
-def _teacher_outputs(cache: int, packed: Packed, positions: Tensor, kept: Tensor | None) -> TeacherOutputs:
-    """Take the states at `positions` and, if not all rows of the targets are wanted, those that `kept` lists."""
+def _teacher_outputs(cache: int, packed: Packed, positions: Tensor | None, kept: Tensor | None) -> TeacherOutputs:
+    """Take the states at `positions`, and the rows of the targets that `kept` lists. None takes all."""
     targets = packed.targets if packed.targets is None or kept is None else packed.targets[kept]
-    return TeacherOutputs(cache, targets, {layer: states[positions] for layer, states in packed.hidden.items()})
+    hidden = {layer: states if positions is None else states[positions] for layer, states in packed.hidden.items()}
+    return TeacherOutputs(cache, targets, hidden)
 
 
 def out_of_memory_message(batch: MicroBatch) -> str:

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import count, cycle
 from pathlib import Path
+from typing import Any
 
 from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.records import Counts, StatesRecord
 from cachepipe.cache.shard import state_bytes
 from cachepipe.config.data import RenderSettings
+from cachepipe.config.recipe import Changes, Recipe, required
 from cachepipe.config.student import TrainSettings
+from cachepipe.errors import InputError
+from cachepipe.training.folder import out_folder
 from cachepipe.training.sampler import no_training_documents
 
 log = logging.getLogger(__name__)
@@ -21,7 +26,7 @@ _UNEVEN = 4  # how many times more passes over one cache than over another earn 
 SEVERAL_PASSES = 2.5
 REPEATED_TAIL_WEIGHT = 1.5  # it helps in five epochs, and makes no difference in one
 LARGE_TOP_K = 224
-_GAIN_IN_FIVE_PASSES = {"sample": "about 88%", "bare sample": "about 80%"}  # from docs/benchmarks.md
+_GAIN_IN_FIVE_PASSES = {"sample": "about 90%", "bare sample": "about 83%"}  # from docs/benchmarks.md
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,12 @@ class TrainingData:
     eval_ledger: Ledger | None = None
     eval_tokens: int = 0
     run_folder: Path | None = None  # where what has been worked out about them is kept
-    learns_targets: bool = True  # and not the text alone
+    learns_targets: bool = True  # whether a student learns them, and with them any noise in their tails
+
+    def fingerprints(self) -> dict[str, Any]:
+        """Identify the caches, for a run's identity."""
+        eval_cache = self.eval_ledger and self.eval_ledger.plan.id
+        return {"caches": [ledger.plan.id for ledger in self.ledgers], "eval_cache": eval_cache}
 
     def schedule(self, settings: TrainSettings, *, sized: bool = True) -> Schedule:
         """Work out the run's length. Without `sized` the caches' sizes are left out, as --follow needs."""
@@ -141,6 +151,41 @@ class TrainingData:
             trained = counts.tokens - counts.eval_tokens, counts.loss_tokens - counts.eval_loss_tokens
             sizes.append((tables, state_bytes(used, 0, *trained)))
         return sizes
+
+
+def check_combination(settings: TrainSettings) -> None:
+    """Refuse a run without caches, or with several that its settings cannot combine."""
+    caches = len(required(settings.manifests, "--manifest", "train.manifests"))
+    if caches > 1 and settings.combine is None:
+        raise InputError(
+            "With several caches, say --combine join (teachers of the same documents) or --combine mix (other data)."
+        )
+    if settings.weights and caches == 1:
+        raise InputError("A weight has no effect on a single cache. Leave it out.")
+    if settings.weights and len(settings.weights) != caches:
+        raise InputError(f"There are {caches} caches and {len(settings.weights)} weights. Give one for each.")
+    if settings.follow and settings.combine == "mix" and caches > 1:
+        raise InputError("--combine mix needs the caches' sizes, so it cannot --follow. Wait until they are finished.")
+
+
+def open_caches(recipe: Recipe, *, dry_run: bool) -> tuple[TrainingData, Changes]:
+    """Open a run's caches. For a `dry_run` they need not be finished.
+
+    Also returns their locations, to record in the recipe, since the names that the user typed may hold credentials.
+    """
+    settings = recipe.train
+    timeout = settings.follow_timeout if settings.follow and not dry_run else 0
+    ledgers = [open_ledger(name, recipe.storage, timeout=timeout) for name in settings.manifests]
+    eval_ledger = open_ledger(recipe.eval.manifest, recipe.storage) if recipe.eval.manifest else None
+    for ledger in () if settings.follow or dry_run else ledgers:
+        ledger.require_manifest()
+    if eval_ledger:
+        eval_ledger.require_manifest()
+    located: Changes = {
+        "train": {"manifests": [ledger.store.location for ledger in ledgers]},
+        "eval": {"manifest": eval_ledger and eval_ledger.store.location},
+    }
+    return TrainingData(ledgers, eval_ledger, recipe.eval.max_tokens, out_folder(settings)), located
 
 
 def expected_counts(ledger: Ledger) -> Counts:

@@ -70,7 +70,7 @@ def plan_run(job: TrainJob, objective: Objective, dist: DistContext) -> dict[str
         log.warning(
             "The run may not fit: it needs about %s on each device, of %s. %s",
             *(size_text(estimate.total), size_text(estimate.available)),
-            advice_to_fit(settings_that_fit(settings, memory, hardware), hardware),
+            advice_to_fit(settings_that_fit(settings, memory, hardware), hardware, job.smaller_model),
         )
     if advice := DiskUse.of(job, objective).advice():
         log.warning("The run's checkpoints may not fit. %s", advice)
@@ -147,12 +147,12 @@ def settings_that_fit(
     return None
 
 
-def advice_to_fit(change: tuple[dict[str, Any], int] | None, hardware: Hardware) -> str:
+def advice_to_fit(change: tuple[dict[str, Any], int] | None, hardware: Hardware, smaller_model: str) -> str:
     """Put what `settings_that_fit` has found into a sentence."""
     if change is None:
-        return "No size of micro-batch would fit. Train less with --lora-rank, or cache with a lower --max-length."
+        return f"No size of micro-batch would fit. Train less with {smaller_model}, or cache with a lower --max-length."
     values, ranks = change
     flags = " ".join(f"--set train.{key}={str(value).lower()}" for key, value in values.items())
     if ranks == hardware.world_size:
         return f"It would fit with {flags}"
-    return f"Without --lora-rank it needs {ranks} GPUs" + (f", and {flags}" if flags else ".")
+    return f"Without {smaller_model} it needs {ranks} GPUs" + (f", and {flags}" if flags else ".")

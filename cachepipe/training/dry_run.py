@@ -66,7 +66,7 @@ def dry_run(job: TrainJob, gpus: int | None) -> dict[str, Any]:
         "fits": estimate.fits and not disk.advice(),
         "settings_to_fit": change and {f"train.{key}": value for key, value in change[0].items()},
         "ranks_to_fit": change and change[1],
-        "advice": None if estimate.fits else advice_to_fit(change, hardware),
+        "advice": None if estimate.fits else advice_to_fit(change, hardware, job.smaller_model),
     }
 
 

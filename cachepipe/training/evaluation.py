@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -35,7 +35,8 @@ _EXAMPLE_COUNT = 3
 def make_collator(objective: Objective, micro_batch_tokens: int | None, dist: DistContext) -> Collator:
     budget = micro_batch_tokens or default_micro_batch_tokens(dist.device)
     grouping = partial(objective.micro_batches, budget=budget)
-    return Collator(grouping, dist.rank, dist.world_size, objective.skip_first, objective.hidden_layers, dist.device)
+    wanted = objective.skip_first, objective.hidden_layers, dist.device
+    return Collator(grouping, dist.rank, dist.world_size, *wanted, reads_all_states=objective.reads_all_states)
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,13 @@ class EvalChunk:
 
 
 def eval_chunks(examples: Iterable[Example], collator: Collator, dist: DistContext) -> Iterator[EvalChunk]:
-    """Divide the examples among the ranks and read them, a chunk at a time. Stored layers are not read."""
-    collator = replace(collator, hidden_layers=(), skipped=())
+    """Divide the examples among the ranks and read them, a chunk at a time. Layers are read only as a model's input."""
+    collator = replace(collator, hidden_layers=collator.hidden_layers if collator.reads_all_states else (), skipped=())
+    layers = {layer for each in collator.hidden_layers for layer in each}
     chunks = _chunks(examples, _CHUNK_TOKENS_PER_RANK * dist.world_size)
     while chunk := dist.together(lambda: next(chunks, None)):
         kinds = {kind for example in chunk for kind in example.target_kinds}
-        size = sum(_decoded_bytes(entry) for example in chunk for entry in example.entries) // dist.world_size
+        size = sum(_decoded_bytes(entry, layers) for example in chunk for entry in example.entries) // dist.world_size
         yield EvalChunk(dist.together(partial(collator, chunk)), kinds, size)
 
 
@@ -101,10 +103,11 @@ def evaluate(
     return objective.eval_metrics(sums, target_kinds) if sums["loss_tokens"] else None
 
 
-def _decoded_bytes(entry: Entry) -> int:
+def _decoded_bytes(entry: Entry, layers: Collection[str]) -> int:
     identity = entry.shard.identity
     states = identity.states().get("targets")
-    return 8 * entry.tokens + entry.loss_tokens * (
+    per_token = 8 + sum(row_bytes(identity.hidden[layer]) for layer in layers)
+    return per_token * entry.tokens + entry.loss_tokens * (
         16 + (row_bytes(states) if states else 12 * (identity.targets.top_k or 0))
     )
 

@@ -101,6 +101,11 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / RUN} is damaged. Restore it, or choose another --out.") from None
 
 
+def command_of(identity: dict[str, Any], measure: str) -> str:
+    """Name the command that a run belongs to, from its identity and the measure of its length."""
+    return "rounds" if measure == "rounds" else "draft" if "draft" in identity else "train"
+
+
 def with_kept_defaults(recipe: Recipe) -> Recipe:
     """Fill in the settings that the recipe leaves to their defaults with the values that its run began with, if any.
 
@@ -153,6 +158,10 @@ class RunFolder:
     def identity(self) -> dict[str, Any]:
         return run_identity(self.recipe, **self.fingerprints)
 
+    @property
+    def command(self) -> str:
+        return command_of(self.identity, self.length[0])
+
     def updated(self, changes: Changes) -> "RunFolder":
         return replace(self, recipe=self.recipe.updated(changes))
 
@@ -168,8 +177,7 @@ class RunFolder:
         identity, (measure, amount), result = record["identity"], record["length"], record["result"]
         if may_start_over(self.path):
             return None
-        if (measure == "rounds") != (self.length[0] == "rounds"):
-            command = "rounds" if measure == "rounds" else "train"
+        if (command := command_of(identity, measure)) != self.command:
             raise InputError(f"{self.path} holds a run of `cachepipe {command}`. Choose another --out.")
         if self.retried_step():
             identity["optimizer"]["lr"] = self.identity["optimizer"]["lr"]

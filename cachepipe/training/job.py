@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from cachepipe.config.recipe import Changes, Recipe
 from cachepipe.config.student import TrainSettings
-from cachepipe.models.lazy import Weights
 from cachepipe.training.collate import Collator
 from cachepipe.training.data import TrainingData
 from cachepipe.training.distributed import DistContext
@@ -25,10 +25,12 @@ class TrainJob:
 
     name: str  # of the model, for messages
     folder: RunFolder
-    build_objective: Callable[[torch.device, Weights], Objective]
+    build_objective: Callable[..., Objective]  # from a device, `Weights`, and the keywords that `survey` returns
     build_loader: BuildLoader
-    write_provenance: Callable[[Path, torch.device], None]  # into the run's folder, at each start
+    write_provenance: Callable[[Path, torch.device], None] | None = None  # into the run's folder, at each start
     data: TrainingData | None = None  # the caches that its defaults follow from; None if it makes its own data
+    survey: Callable[[torch.device], dict[str, Any]] | None = None  # looks at the data on rank 0, for all ranks
+    smaller_model: str = "--lora-rank"  # for messages: the setting with which fewer weights train
 
     @property
     def recipe(self) -> Recipe:

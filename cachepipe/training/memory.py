@@ -70,7 +70,8 @@ class MemoryModel:
         outside = [weight for weight in objective.parameters() if weight not in in_blocks]
         gradients = _gradient_bytes(objective.parameters()) / shards
         static = {
-            "weights": sum(weight.nbytes for weight in objective.parameters()) / shards,
+            "weights": sum(weight.nbytes for weight in objective.parameters()) / shards
+            + sum(buffer.nbytes for buffer in objective.buffers()),
             "optimizer": 2 * gradients,
             "runtime": _GPU_RUNTIME_BYTES,
         }

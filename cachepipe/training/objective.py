@@ -37,7 +37,9 @@ class Objective(nn.Module, ABC):
 
     hidden_layers: Sequence[Collection[str]]  # for each cache, the stored layers that training reads
     skip_first: int  # the positions at the start of each document that are not learned
-    best_metric: str  # the one of `eval_metrics` that ranks `best/`; lower is better
+    best_metric: str  # the one of `eval_metrics` that ranks `best/`
+    higher_is_better = False  # for that metric
+    reads_all_states = False  # whether the stored layers are its input: at every position, and in evaluation too
     new_parameters: Collection[str]  # the names of those that `optimizer.new_layer_lr_ratio` applies to
     dtype: torch.dtype  # of its matrix products
     gather_dtype: torch.dtype | None  # the type in which FSDP gathers the weights; None leaves them as they are
@@ -61,6 +63,10 @@ class Objective(nn.Module, ABC):
     @abstractmethod
     def prepare(self) -> None:
         """Finish the set-up that needs the weights on their devices. It is called once."""
+
+    def fixed_state(self) -> dict[str, Tensor]:
+        """The tensors that do not train, and that a checkpoint must keep all the same. Every rank has them whole."""
+        return {}
 
     @abstractmethod
     def micro_batches(self, lengths: Sequence[int], budget: int) -> list[list[int]]:

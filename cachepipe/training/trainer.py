@@ -132,8 +132,9 @@ class Trainer:
 
     def __init__(self, job: TrainJob, dist: DistContext) -> None:
         self.dist = dist
+        found = dist.on_main(partial(job.survey, dist.device)) if job.survey else {}
         self.objective = dist.together(
-            partial(job.build_objective, dist.device, "checked" if dist.is_main else "unchecked")
+            partial(job.build_objective, dist.device, "checked" if dist.is_main else "unchecked", **found)
         )
         self.sizes = self.objective.parameter_counts()
         log.info(
@@ -143,7 +144,7 @@ class Trainer:
         settings, optimizer = job.recipe.train, job.recipe.optimizer
         with explain_out_of_memory(
             f"{job.name} and its optimiser do not fit on {dist.device}. "
-            'Shard them over several workers with train.parallel = "fsdp", or train less with --lora-rank.'
+            f'Shard them over several workers with train.parallel = "fsdp", or train less with {job.smaller_model}.'
         ):
             self._parallel_objective = parallelize(self.objective, settings, dist)
             self.optimizer = build_optimizer(self.objective, optimizer, self.objective.new_parameters)
@@ -155,7 +156,7 @@ class Trainer:
             job = job.updated({"optimizer": {"warmup_steps": warmup_steps(optimizer, self.loader.expected_steps)}})
         self.job, self._peak_flops = job, dist.sum(peak_flops(dist.device, self.objective.dtype))[0]
         self.checkpoints = Checkpoints(job.folder.path, job.folder.identity, dist)
-        self._tensors = checkpoint_tensors(self.objective, self.optimizer)
+        self._tensors = checkpoint_tensors(self.objective, self.optimizer) | self.objective.fixed_state()
         self.exports = Exports(job.folder.path, self.objective, dist)
         self.state, self._saved_step = TrainState(), 0
         self.can_save = True  # whether the weights are those of `state`, and a run could resume from them
@@ -241,7 +242,8 @@ class Trainer:
         name = best["metric"] if best else self.objective.best_metric  # a run keeps the one that it began with
         score = metrics[name]
         log.info("Step %d: held-out %s %s", state.step, name, "is not finite" if score is None else f"{score:.4f}")
-        if score is not None and (best is None or score < best["score"]):
+        sign = -1 if self.objective.higher_is_better else 1
+        if score is not None and (best is None or sign * score < sign * best["score"]):
             try:
                 self.exports.save_best({"step": state.step, "metric": name, "score": score})
             except CachepipeError as error:
@@ -273,10 +275,12 @@ class Trainer:
         elif (folder.path / "final").exists():
             raise InputError(
                 f"{folder.path} has no whole checkpoint to go on from, and starting again would replace its model. "
-                f"Train with --student {folder.path / 'final'} and another --out."
+                f"Train with {'--init' if folder.command == 'draft' else '--student'} {folder.path / 'final'} and "
+                "another --out."
             )
         dist.on_main(lambda: self.exports.tidy(self.loader.probe_document, from_scratch=not state.step))
-        dist.on_main(partial(self.job.write_provenance, folder.path, dist.device))
+        if self.job.write_provenance:
+            dist.on_main(partial(self.job.write_provenance, folder.path, dist.device))
         dist.on_main(folder.start)
 
     def poll_stop_and_save(self) -> tuple[bool, bool]:
@@ -340,8 +344,10 @@ class Trainer:
             log.warning("train.skip_documents: %s did not come up since this start. Check the name.", ", ".join(unmet))
         name = self.objective.best_metric
         first, last = ((metrics or {}).get(name) for metrics in evaluations.values())
-        if first is not None and last is not None and last > 1.05 * first + 1e-3:
-            log.warning("The held-out %s rose from %.4g to %.4g. Try a lower --lr.", name, first, last)
+        if first is not None and last is not None:
+            worse, better, verb = (first, last, "fell") if self.objective.higher_is_better else (last, first, "rose")
+            if worse > 1.05 * better + 1e-3:
+                log.warning("The held-out %s %s from %.4g to %.4g. Try a lower --lr.", name, verb, first, last)
         return result
 
     def _non_finite_error(self, step: int, micro_batches: list[MicroBatch], finite: list[bool]) -> CachepipeError:

@@ -1,0 +1,85 @@
+"""Attention over the unrolled steps of packed documents, without a tokens x tokens matrix.
+
+At step j, the query of row t sees the step-0 keys of rows up to t, and its own row's keys of steps 1 to j, under one
+softmax. A flash kernel cannot take that mask. But the row's own keys can be summed up as a single key, a *sink*:
+
+    its score is the log-sum-exp of their scores, and its value is their softmax's mean value
+
+So each document gets one more key at its front, and each head a few more channels. In those the query carries its
+sink's score, the sink's key holds ones, and its value holds a one, which reads out the share that the sink got. The
+rest is plain causal attention, and autograd gives the exact gradient.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from cachepipe.tensors import at_least_fp32
+
+_EXTRA_CHANNELS = 8  # flash kernels want a multiple of 8
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The T rows of some packed documents, and the A of them that draft. The others only supply step-0 keys."""
+
+    lengths: list[int]
+    positions: Tensor  # [T]: within the document
+    drafting: Tensor  # [A]: in rising order, and never a document's last
+
+
+def attend_first_step(query: Tensor, key: Tensor, value: Tensor, rows: Rows) -> Tensor:
+    """Causal attention of `query` [A, heads, d] to `key` and `value` [T, kv_heads, d]. Returns [A, heads, d]."""
+    heads = query.shape[1]
+    return _causal(query, rows.drafting, _repeated(key, heads), _repeated(value, heads), rows, query.shape[2] ** -0.5)
+
+
+def with_sinks(key: Tensor, value: Tensor, rows: Rows, heads: int) -> tuple[Tensor, Tensor]:
+    """Move each document's step-0 keys and values one slot on, and put its sink in front: [T, heads, d + 8].
+
+    The last row's fall off, and no query needs them.
+    """
+    width, is_first = key.shape[2], (rows.positions == 0)[:, None, None]
+    channels = torch.arange(width + _EXTRA_CHANNELS, device=key.device)
+    sinks = (channels == width) | (channels == width + 1), channels == width
+    key, value = (
+        _repeated(torch.where(is_first, sink.to(each.dtype), pad(each.roll(1, 0), (0, _EXTRA_CHANNELS))), heads)
+        for each, sink in zip((key, value), sinks, strict=True)
+    )
+    return key, value
+
+
+def attend_later_step(query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], rows: Rows) -> Tensor:
+    """Attention at step j > 0. The first key and value are from `with_sinks`, and the others [A, kv_heads, d]."""
+    width, scale = query.shape[2], query.shape[2] ** -0.5
+    grouped = at_least_fp32(query).unflatten(1, (keys[1].shape[1], -1))  # [A, kv_heads, group, d]
+    scores = torch.stack([(grouped * key[:, :, None]).sum(3) for key in keys[1:]]) * scale
+    shares = scores.softmax(0)[..., None]
+    own = sum(share * value[:, :, None] for share, value in zip(shares, values[1:], strict=True))
+    assert isinstance(own, Tensor)
+
+    # The sink's score takes two channels, so that it keeps 16 bits in bf16.
+    sink_score = scores.logsumexp(0).flatten(1)[..., None] / scale
+    coarse = sink_score.detach().to(query.dtype)
+    widened = pad(torch.cat([query, coarse, (sink_score - coarse).to(query.dtype)], 2), (0, _EXTRA_CHANNELS - 2))
+    output = _causal(widened, rows.drafting + 1, keys[0], values[0], rows, scale)
+    return (output[..., :width] + output[..., width : width + 1] * own.flatten(1, 2)).to(query.dtype)
+
+
+def _repeated(tensor: Tensor, heads: int) -> Tensor:
+    """Give each query head a key head of its own. In fp32 on a GPU, grouped heads would make sdpa keep its scores."""
+    return tensor.repeat_interleave(heads // tensor.shape[1], 1)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # every batch has other lengths
+def _causal(query: Tensor, slots: Tensor, key: Tensor, value: Tensor, rows: Rows, scale: float) -> Tensor:
+    """Attend within each document, from queries that stand in these `slots` of the T."""
+    spread = query.new_zeros(len(key), *query.shape[1:]).index_copy(0, slots, query)
+    outputs = [
+        scaled_dot_product_attention(*(each.transpose(0, 1)[None] for each in document), is_causal=True, scale=scale)
+        for document in zip(*(each.split(rows.lengths) for each in (spread, key, value)), strict=True)
+    ]
+    return torch.cat([output[0].transpose(0, 1) for output in outputs]).index_select(0, slots)

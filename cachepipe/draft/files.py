@@ -1,0 +1,103 @@
+"""A draft's folder, which vLLM and SGLang load: writing one, and reading one to start from."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.utils.hub import cached_file
+
+from cachepipe.draft.architecture import Architecture
+from cachepipe.draft.model import DraftModel
+from cachepipe.errors import InputError, first_line
+from cachepipe.models.lazy import lazy_copy, read
+from cachepipe.models.weight_files import find_weight_files, open_weights
+from cachepipe.tensor_files import TensorInfo, write_tensors
+
+EMBEDDINGS = "embed_tokens.weight"
+
+
+def write_draft(model: DraftModel, weights: dict[str, Tensor], folder: Path) -> None:
+    """Write the model with these weights, which may be lazy, in the dtype of the teacher's embeddings."""
+    architecture, dtype = model.architecture, model.embeddings.dtype
+    padding = architecture.vocab_size - len(model.embeddings)
+    tensors = weights | {EMBEDDINGS: pad(model.embeddings.cpu(), (0, 0, 0, padding))}
+    if architecture.draft_vocab_size < architecture.vocab_size:
+        ids = model.token_ids.cpu()
+        tensors["d2t"] = ids - torch.arange(len(ids))  # engines add these offsets to the draft's own ids
+        tensors["t2d"] = torch.zeros(architecture.vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
+    infos = {
+        name: TensorInfo(dtype if each.is_floating_point() else each.dtype, tuple(each.shape))
+        for name, each in tensors.items()
+    }
+    write_tensors(folder / "model.safetensors", infos, lambda name: [read(tensors[name])])
+    config = architecture.config(str(dtype).removeprefix("torch."))
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+@dataclass(frozen=True)
+class SavedDraft:
+    """A draft in a folder or on the Hub, whose weights are known to fit its config."""
+
+    architecture: Architecture
+    files: list[Path]
+    names_layers: bool  # whether its config says which of the teacher's blocks it reads
+
+    @classmethod
+    def open(cls, name: str, default_layers: list[int]) -> "SavedDraft":
+        location = str(Path(name).expanduser()) if name.startswith("~") else name
+        if Path(location, "run.json").exists():
+            raise InputError(f"{name} is a run's folder. Give the draft in it: {Path(name, 'final')}")
+        if Path(location).is_file():
+            raise InputError(f"{name} is a file. Give the draft's folder or its Hub id.")
+        try:
+            if not Path(location, "config.json").exists() and (Path(location).is_absolute() or Path(location).is_dir()):
+                raise ValueError("there is no folder with a config.json there")
+            config = json.loads(Path(str(cached_file(location, "config.json"))).read_bytes())
+            files = find_weight_files(location, None) or [Path(str(cached_file(location, "pytorch_model.bin")))]
+            architecture = Architecture.from_config(config, default_layers)
+            saved = cls(architecture, files, Architecture.from_config(config, [-1]) == architecture)
+            saved.model(torch.empty(0))
+        except ValidationError as error:
+            detail = error.errors()[0]
+            cause = f"{' '.join(map(str, detail['loc']))} in its config: {detail['msg']}".strip()
+        except KeyError as error:
+            cause = f"its config has no {error}"
+        except Exception as error:  # the files are anyone's, and their readers raise errors of many kinds
+            cause = first_line(error)
+        else:
+            return saved
+        raise InputError(f"Cannot start from the draft {name}: {cause.rstrip('.')}.")
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return its tensors, lazily and under our names."""
+        stored: dict[str, Tensor] = {}
+        for path in self.files:
+            is_pickled = path.suffix == ".bin"
+            stored |= torch.load(path, "cpu", weights_only=True, mmap=True) if is_pickled else open_weights(path)
+        return {name.replace("midlayer.", "layers.0."): lazy_copy(tensor) for name, tensor in stored.items()}
+
+    def model(self, embeddings: Tensor) -> DraftModel:
+        """Build it with these embeddings, and with lazy weights in fp32."""
+        architecture, weights = self.architecture, self.weights()
+        ids = torch.arange(architecture.draft_vocab_size)
+        if architecture.draft_vocab_size < architecture.vocab_size:
+            if "d2t" not in weights or weights["d2t"].shape != ids.shape:
+                raise ValueError("it has no d2t that gives the ids of its vocabulary")
+            ids += read(weights["d2t"]).long()
+            if len(ids.unique()) < len(ids) or not 0 <= ids.min() <= ids.max() < architecture.vocab_size:
+                raise ValueError("its d2t does not give distinct ids of the teacher")
+        with torch.device("meta"):
+            model = DraftModel(architecture, embeddings, ids)
+        wanted = {name: list(weight.shape) for name, weight in model.state_dict().items()}
+        found = {name: list(each.shape) for name, each in weights.items() if name not in ("d2t", "t2d", EMBEDDINGS)}
+        for name in sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+            raise ValueError(
+                f"its {name} is {found.get(name, 'missing')}, and its config with {len(architecture.layers)} "
+                f"layer(s) of the teacher calls for {wanted.get(name, 'none')}"
+            )
+        model.load_state_dict({name: weights[name].float() for name in wanted}, assign=True)
+        return model
