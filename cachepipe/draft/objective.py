@@ -116,7 +116,7 @@ class DraftObjective(Objective):
         if self.settings.loss == "kl":
             return torch.ones(self.settings.depth, device=self.device)
         scores, counts = self._by_step(parts, self._score(parts))
-        return torch.exp(-_HYBRID_SHARPNESS * scores.acceptance / counts.clamp(min=1))
+        return torch.exp(-_HYBRID_SHARPNESS * scores.acceptance / counts.clamp(min=1)).float()
 
     def _score(self, parts: list[_Part]) -> list[RowScores]:
         return [score_draft(part.hidden, self.model.lm_head.weight, part.targets, part.target_rows) for part in parts]
@@ -138,19 +138,24 @@ class DraftObjective(Objective):
             parts = self._unroll(batch)[1]
             row_scores = self._score(parts)
         scores, counts = self._by_step(parts, row_scores)
-        accepted = [count for _, count in self.verifications(batch, parts, row_scores)]
+        accepted = [count for _, count in self._verify(batch, parts, row_scores)]
         sums = {"drafts": counts.new_tensor(len(accepted)), "accepted": counts.new_tensor(sum(accepted))}
         for name, values in {"rows": counts, "greedy": scores.is_best, "sampled": scores.acceptance}.items():
             sums |= dict(zip(self._names(name), values, strict=True))
         return sums | {"kl": scores.kl[0], "coverage": scores.coverage[0]}
 
-    def verifications(
-        self, batch: MicroBatch, parts: list[_Part], scores: list[RowScores]
-    ) -> Iterator[tuple[int, int]]:
-        """Go through the replies as a greedy engine would. Yields each row that drafts, and how many tokens are kept.
+    @torch.no_grad()
+    def verifications(self, batch: MicroBatch) -> list[tuple[int, int]]:
+        """List each row from which a greedy engine would draft, and how many of the drafted tokens it would keep."""
+        with self._autocast():
+            parts = self._unroll(batch)[1]
+            return list(self._verify(batch, parts, self._score(parts)))
 
-        The teacher writes a reply's first token itself. It then keeps the drafted tokens up to the first that is not its
-        own best, and adds one, after which the draft goes on. On the teacher's greedy replies that is exactly vLLM's count.
+    def _verify(self, batch: MicroBatch, parts: list[_Part], scores: list[RowScores]) -> Iterator[tuple[int, int]]:
+        """Go through the replies as an engine does. On the teacher's greedy replies, this is exactly vLLM's count.
+
+        The teacher writes a reply's first token itself. It then keeps the drafted tokens up to the first that is not
+        its own best, and adds one, after which the draft goes on.
         """
         tokens = sum(map(len, batch.input_ids))
         hits, is_learned = torch.zeros(tokens, self.settings.depth), torch.zeros(tokens + 2, dtype=torch.bool)

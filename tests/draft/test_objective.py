@@ -107,9 +107,15 @@ def test_the_metrics_are_those_of_a_plain_greedy_engine(cached, teacher, tmp_pat
     assert set(kept) == {0, 1, 2, 3}
     assert ran["eval_after"]["accepted_length"] == pytest.approx(1 + sum(kept) / len(kept))
     for step in range(3):
-        at_step = torch.tensor([(0, each[1].item(), each[2]) for _, by_row in scores for key, each in by_row.items() if key[1] == step])
-        assert ran["eval_after"][f"sampled_acceptance_{step + 1}"] == pytest.approx(at_step[:, 1].mean().item(), rel=1e-4)
-        assert ran["eval_after"][f"greedy_acceptance_{step + 1}"] == pytest.approx(at_step[:, 2].mean().item(), rel=1e-6)
+        at_step = torch.tensor(
+            [(0, each[1].item(), each[2]) for _, by_row in scores for key, each in by_row.items() if key[1] == step]
+        )
+        assert ran["eval_after"][f"sampled_acceptance_{step + 1}"] == pytest.approx(
+            at_step[:, 1].mean().item(), rel=1e-4
+        )
+        assert ran["eval_after"][f"greedy_acceptance_{step + 1}"] == pytest.approx(
+            at_step[:, 2].mean().item(), rel=1e-6
+        )
 
 
 def test_sampled_targets_give_the_dense_loss_and_gradient_on_average():

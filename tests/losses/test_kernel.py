@@ -13,6 +13,7 @@ from cachepipe import Targets
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.losses.chunked import ChunkedLoss, Term
 from cachepipe.losses.chunked_triton import TritonLoss, kernel_works
+from cachepipe.losses.draft import DraftLoss, DraftVocabulary
 from cachepipe.targets import ExactTargets, LMHead
 from cachepipe.tensors import logits_buffer
 
@@ -49,6 +50,19 @@ def assert_kernel_matches_torch(device, dtype, tolerance, kind, divergence):
         assert_implementations_agree(
             hidden, LMHead(weight, bias if seed > 1 else None, 0.7, 5.0 if seed % 2 else None), terms, tolerance
         )
+
+
+def assert_a_drafts_loss_matches_torch(device, dtype, tolerance):
+    torch.manual_seed(0)
+    vocabulary = DraftVocabulary(torch.arange(0, 900, 3, device=device), 900, dtype)
+    targets = vocabulary.restrict(Targets.from_logits(2 * torch.randn(3, 900), 16).to(device))
+    hidden, weight = (torch.randn(rows, 8).to(device, dtype) for rows in (5, 300))
+    rows, weights, results = torch.tensor([0, 1, 2, 1, 2], device=device), torch.rand(2, 5, device=device), []
+    for uses_kernel in (True, False):
+        loss = DraftLoss(hidden, LMHead(weight), targets, rows, weights, needs=[True, True, False])
+        loss.uses_kernel = uses_kernel
+        results.append([loss.run(), loss.hidden_gradient, loss.weight_gradient])
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
 def assert_kernels_take_extremes(device):
@@ -123,3 +137,4 @@ if __name__ == "__main__":
         assert_kernel_matches_torch(torch.device("cpu"), torch.float32, 1e-4, *each)
         assert_kernel_matches_torch(torch.device("cpu"), torch.float16, 1e-2, *each)
     assert_kernels_take_extremes(torch.device("cpu"))
+    assert_a_drafts_loss_matches_torch(torch.device("cpu"), torch.float32, 1e-4)
