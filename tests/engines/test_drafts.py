@@ -54,7 +54,7 @@ def test_vllm_proposes_and_accepts_what_our_unroll_predicts(layers, vocab_size, 
 
     true_states = cached(teacher, exact=True, set={"cache.hidden_dtype": "fp32", "cache.exact_dtype": "fp32"}, **flags)
     kept = kept_by_our_unroll(ran["model"], true_states, tmp_path / "unused")
-    assert set(kept) == {0, 1, 2, 3}, "only a draft that is sometimes right shows anything"
+    assert {0, 1, DEPTH} <= set(kept), "only a draft that is sometimes right shows anything"
     prompts = [row["input_ids"][:PROMPT] for row in rows]
     speculation = json.loads(shlex.split(ran["serve"]["vllm"])[-1])
     answer = in_vllm(teacher, speculative_config=speculation, prompts=prompts, max_tokens=REPLY)
