@@ -12,9 +12,9 @@ from pathlib import Path
 from benchmarks.harness import command, report
 from benchmarks.methods import SMALL
 
-ROWS, HELD_OUT_ROWS, REPLY_TOKENS, SEEDS, EPOCHS = 1400, 96, 160, 2, 3
+ROWS, HELD_OUT_ROWS, REPLY_TOKENS, SEEDS, EPOCHS = 1400, 96, 160, 2, 2
 DEPTH, VOCAB_SIZE = 3, 2048
-TEACHER = ("--teacher", SMALL, "--set", "teacher.dtype=bf16")
+TEACHER = ("--teacher", SMALL)
 TRUE_STATES = ("--for-draft", "--set", "cache.hidden_dtype=bf16", "--exact")
 KINDS = {"bf16 + exact": TRUE_STATES, "compact": ("--for-draft",)}
 
@@ -44,7 +44,7 @@ def held_out_cache(folder, chats):
 def train(folder, kind, manifest, held_out, seed):
     """Train a draft, and return its last evaluation."""
     options = ("--depth", DEPTH, "--vocab-size", VOCAB_SIZE, "--epochs", EPOCHS, "--batch-tokens", 2048, "--seed", seed)
-    settings = ("--set", f"eval.manifest={held_out}", "--set", "draft.dtype=bf16", "--eval-every", 0)
+    settings = ("--set", f"eval.manifest={held_out}", "--eval-every", 0)
     return command("draft", "--manifest", manifest, "--out", folder / f"{kind}-{seed}", *options, *settings)[
         "eval_after"
     ]
