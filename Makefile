@@ -54,6 +54,7 @@ bench: $(VENV)/.dev ## Speed, size and quality against baselines: [TEXT=web.json
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.gradient "$$TEXT"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.methods size "$$TEXT"
 	[ -z "$$TEXT" ] || $(BIN)/python -m benchmarks.quality "$$TEXT" $${CHATS:+--chats "$$CHATS"}
+	[ -z "$$CHATS" ] || $(BIN)/python -m benchmarks.drafts "$$CHATS"
 
 gpu-check: $(VENV)/.dev ## Run the CUDA tests and benchmarks, offline, and print a report: [ARGS=--large]
 	@$(BIN)/python -m benchmarks.gpu_check $(ARGS)

@@ -62,3 +62,14 @@ def test_neither_stage_reads_a_value_before_its_work_is_queued(flags, saved, dat
     job = {"student": saved(seed=1), "steps": 1, "ce_weight": 0.1, "set": settings}
     run("train", manifest=tmp_path / "cache", out=tmp_path / "run", **job)
     assert steps == [["_fused_adamw_", "_fused_adamw_", "tolist"]]  # weights that decay, the others, and the metrics
+
+
+@pytest.mark.parametrize("loss", ["kl", "hybrid"])
+@pytest.mark.parametrize("flags", [{}, {"exact": True}])
+def test_a_drafts_step_reads_no_value_before_its_work_is_queued(flags, loss, saved, cached, tmp_path, monkeypatch):
+    cache, steps = (
+        cached(saved(num_hidden_layers=4), for_draft=True, **flags),
+        watch(monkeypatch, Trainer, "train_step"),
+    )
+    run("draft", manifest=cache, out=tmp_path / "run", steps=1, loss=loss, vocab_size=96)
+    assert steps == [["_fused_adamw_", "_fused_adamw_", "tolist"]]

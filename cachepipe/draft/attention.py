@@ -34,7 +34,9 @@ class Rows:
 def attend_first_step(query: Tensor, key: Tensor, value: Tensor, rows: Rows) -> Tensor:
     """Causal attention of `query` [A, heads, d] to `key` and `value` [T, kv_heads, d]. Returns [A, heads, d]."""
     heads = query.shape[1]
-    return _causal(query, rows.drafting, _repeated(key, heads), _repeated(value, heads), rows, query.shape[2] ** -0.5)
+    key, value = _repeated(key, heads), _repeated(value, heads)
+    output: Tensor = _causal(query, rows.drafting, key, value, rows, query.shape[2] ** -0.5)
+    return output
 
 
 def with_sinks(key: Tensor, value: Tensor, rows: Rows, heads: int) -> tuple[Tensor, Tensor]:
@@ -65,7 +67,7 @@ def attend_later_step(query: Tensor, keys: Sequence[Tensor], values: Sequence[Te
     sink_score = scores.logsumexp(0).flatten(1)[..., None] / scale
     coarse = sink_score.detach().to(query.dtype)
     widened = pad(torch.cat([query, coarse, (sink_score - coarse).to(query.dtype)], 2), (0, _EXTRA_CHANNELS - 2))
-    output = _causal(widened, rows.drafting + 1, keys[0], values[0], rows, scale)
+    output: Tensor = _causal(widened, rows.drafting + 1, keys[0], values[0], rows, scale)
     return (output[..., :width] + output[..., width : width + 1] * own.flatten(1, 2)).to(query.dtype)
 
 
@@ -78,8 +80,9 @@ def _repeated(tensor: Tensor, heads: int) -> Tensor:
 def _causal(query: Tensor, slots: Tensor, key: Tensor, value: Tensor, rows: Rows, scale: float) -> Tensor:
     """Attend within each document, from queries that stand in these `slots` of the T."""
     spread = query.new_zeros(len(key), *query.shape[1:]).index_copy(0, slots, query)
-    outputs = [
-        scaled_dot_product_attention(*(each.transpose(0, 1)[None] for each in document), is_causal=True, scale=scale)
-        for document in zip(*(each.split(rows.lengths) for each in (spread, key, value)), strict=True)
-    ]
-    return torch.cat([output[0].transpose(0, 1) for output in outputs]).index_select(0, slots)
+    outputs = []
+    for document in zip(*(each.split(rows.lengths) for each in (spread, key, value)), strict=True):
+        queries, keys, values = (each.transpose(0, 1)[None] for each in document)
+        output = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs).index_select(0, slots)

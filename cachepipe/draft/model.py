@@ -21,7 +21,7 @@ from cachepipe.tensors import at_least_fp32
 
 
 class DraftModel(nn.Module):
-    """`embeddings` [V, H] are the teacher's, and stay frozen. `token_ids` are the teacher's ids of the lm_head's rows."""
+    """`embeddings` [V, H] are the teacher's, and stay frozen. `token_ids` are its ids of the lm_head's rows."""
 
     embeddings: Tensor
     token_ids: Tensor
@@ -38,7 +38,7 @@ class DraftModel(nn.Module):
         self.lm_head = nn.Linear(width, architecture.draft_vocab_size, bias=False)
 
     def forward(self, input_ids: Tensor, states: Sequence[Tensor], rows: Rows, depth: int) -> Tensor:
-        """Unroll `depth` steps from tokens [T] and each layer's states [T, H]. Returns the lm_head's input [depth, A, H].
+        """Unroll from tokens [T] and each layer's states [T, H]. Returns the lm_head's input [depth, A, H].
 
         Where a step reaches past the end of a row's document, its output means nothing, and affects no other row.
         """

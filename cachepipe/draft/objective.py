@@ -87,9 +87,8 @@ class DraftObjective(Objective):
         lengths, depth = [len(ids) for ids in batch.input_ids], self.settings.depth
         positions = torch.cat([torch.arange(length) for length in lengths])
         groups, links = [group for group in batch.groups if group.teachers], []
-        for (
-            group
-        ) in groups:  # the target after token p is that of row p - 1 - j at step j, if the document has that row
+        for group in groups:
+            # The target after token p is that of row p - 1 - j at step j, if the document has that row.
             steps, target_rows = (positions[group.positions] > torch.arange(depth)[:, None]).nonzero().T
             links.append((target_rows, steps, group.positions[target_rows] - 1 - steps))
         drafting = torch.cat([rows for *_, rows in links] or [positions[:0]]).unique()
@@ -104,7 +103,8 @@ class DraftObjective(Objective):
         outputs = self.model(move(torch.cat(batch.input_ids), self.device), states, rows, depth).flatten(0, 1)
         vocabulary, parts = DraftVocabulary(self.model.token_ids, self.model.architecture.vocab_size, self.dtype), []
         for group, (target_rows, steps, starts) in zip(groups, links, strict=True):
-            assert (targets := group.teachers[0].targets) is not None
+            targets = group.teachers[0].targets
+            assert targets is not None
             indices = move(steps * len(drafting) + torch.searchsorted(drafting, starts), self.device)
             on_device = move(target_rows, self.device), move(steps, self.device)
             restricted = vocabulary.restrict(targets.to(self.device))

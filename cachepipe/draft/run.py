@@ -104,7 +104,7 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
 def build_objective(
     spec: DraftSpec, device: torch.device, weights: Weights, token_ids: Tensor | None = None
 ) -> DraftObjective:
-    """Build the draft with lazy weights, or with none. A new one's lm_head starts as the teacher's rows of `token_ids`."""
+    """Build the draft with lazy weights, or with none. A new lm_head starts as the teacher's rows of `token_ids`."""
     architecture, ledger = spec.architecture, spec.data.ledgers[0]
     if weights == "none":
         dtype = torch.float32 if _teacher(ledger).dtype == "fp32" else torch.bfloat16
@@ -170,8 +170,8 @@ def _check_targets(caches: Sequence[Ledger]) -> None:
             raise InputError(f"A draft serves one teacher, and {location} has another than {first.store.location}.")
         if identity.targets.sparse and identity.targets.temperature != 1:
             raise InputError(
-                f"{location} was made at temperature {identity.targets.temperature:g}, and a draft learns the teacher's "
-                "own distribution. Make a cache with `cachepipe cache --for-draft`."
+                f"{location} was made at temperature {identity.targets.temperature:g}, and a draft learns the "
+                "teacher's own distribution. Make a cache with `cachepipe cache --for-draft`."
             )
         if identity.targets.content in ("bucket", "bare sample"):
             log.warning(
@@ -225,8 +225,8 @@ def _checked_init(settings: DraftSettings, init: SavedDraft, width: int, vocab_s
     own = init.architecture
     if own.hidden_size != width or own.vocab_size < vocab_size:
         raise InputError(
-            f"{settings.init} is a draft for a teacher of width {own.hidden_size} with {own.vocab_size} tokens, and the "
-            f"cache's has width {width} and {vocab_size} tokens."
+            f"{settings.init} is a draft for a teacher of width {own.hidden_size} with {own.vocab_size} tokens, and "
+            f"the cache's has width {width} and {vocab_size} tokens."
         )
     given = {"vocab_size": settings.vocab_size, "mlp_size": settings.mlp_size, "layers": sorted(settings.layers)}
     kept = {"vocab_size": own.draft_vocab_size, "mlp_size": own.intermediate_size, "layers": list(own.layers)}

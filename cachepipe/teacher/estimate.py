@@ -55,6 +55,7 @@ def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
         "loss_tokens": round(loss_tokens),
         "dropped": {reason: round(factor * count) for reason, count in sample.dropped.items()},
         "altered": {reason: round(factor * count) for reason, count in sample.altered.items()},
+        "hidden": list(identity.hidden),
         "shard_bytes": round(size),
         "free_bytes": free,
         "fits": None if free is None else size * share_left(job) <= free,

@@ -70,7 +70,8 @@ def finalize(ledger: Ledger, settings: CacheSettings) -> dict[str, Any]:
     manifest = ledger.require_manifest().model_copy(update={"location": ledger.store.location})
     if settings.publish:
         log.info("Published the manifest as %s", publish(manifest, settings.publish))
-    return {**manifest.counts.summary(), "complete": True, "location": ledger.store.location}
+    hidden = list(ledger.plan.identity.hidden)
+    return {**manifest.counts.summary(), "hidden": hidden, "complete": True, "location": ledger.store.location}
 
 
 def _write_units(job: CacheJob) -> None:

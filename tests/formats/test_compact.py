@@ -20,7 +20,8 @@ LEVELS = {2: [0.4528, 1.5104], 4: [0.1284, 0.3880, 0.6568, 0.9423, 1.2562, 1.618
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stored_cache_gives_its_known_values(kind, tmp_path):
-    assert run("inspect", cache := shutil.copytree(STORED / kind, tmp_path / kind))["ok"]
+    cache = shutil.copytree(STORED / kind, tmp_path / kind)
+    assert run("inspect", cache)["ok"]
     for ours, theirs in zip(known_values(cache), json.loads((STORED / "known.json").read_text())[kind], strict=True):
         assert ours["text"] == theirs["text"] and ours["numbers"] == pytest.approx(theirs["numbers"], abs=1e-4)
 
