@@ -139,7 +139,7 @@ class Bench:
 
 
 def plot(results, path):
-    """Plot gain against size, with a panel for each experiment in `results`."""
+    """Plot gain against size, with a panel for each experiment in `results`. Kinds that do harm are left out."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3.4), layout="constrained")
@@ -147,12 +147,12 @@ def plot(results, path):
         axes.axhline(100, color="#888", linestyle="--", linewidth=1)
         axes.annotate(LIVE, (0.02, 100), xycoords=("axes fraction", "data"), va="bottom", color="#555")
         for kind, (size, shares) in gains.items():
-            if kind != LIVE:
+            if kind != LIVE and min(shares) > 0:
                 point, color = (size, 100 * statistics.mean(shares)), "#0b6e4f" if kind == "default" else "#44546a"
                 axes.plot([size, size], [100 * min(shares), 100 * max(shares)], color=color)
                 axes.plot(*point, "o", color=color)
-                axes.annotate(kind, point, xytext=(0, -14), textcoords="offset points", ha="center")
-        axes.set(xscale="log", xlim=(0.4, 400), title=name.replace("-", " "), xlabel="bytes a token", ylabel="gain, %")
+                axes.annotate(kind, point, xytext=(6, -3), textcoords="offset points", va="top")
+        axes.set(xlim=(0, 180), title=name.replace("-", " "), xlabel="bytes a token", ylabel="gain, %")
         axes.margins(y=0.15)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)
