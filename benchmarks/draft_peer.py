@@ -95,7 +95,7 @@ def their_batch(documents, layers, device):
 
 
 def measure(options, folder):
-    chats, device = drafts.read_chats(options.chats), options.device
+    chats, device = drafts.read_chats(options.chats, options.rows), options.device
     data, held_out = (
         drafts.write_rows(folder / "peer.jsonl", chats[: options.rows]),
         drafts.held_out_cache(folder, chats),

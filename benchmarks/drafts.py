@@ -20,13 +20,15 @@ KINDS = {"bf16 + exact": TRUE_STATES, "compact": ("--for-draft",)}
 
 
 def write_rows(path, rows):
-    if not path.exists():
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    """Write the rows. If they differ from those of a kept cache, cachepipe refuses to resume it."""
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
-def read_chats(source):
+def read_chats(source, training_rows=ROWS):
     rows = [json.loads(line) for line in Path(source).read_text(encoding="utf-8").splitlines()]
+    if len(rows) < training_rows + HELD_OUT_ROWS:
+        raise SystemExit(f"{source} has too few rows to keep the held-out ones apart.")
     return [{"prompt": row["question"], "completion": row["answer"]} for row in rows]
 
 
@@ -55,19 +57,19 @@ def main():
     parser.add_argument("chats", help=f"JSON Lines with `question` and `answer`: {ROWS + HELD_OUT_ROWS} rows or more")
     parser.add_argument("--work", type=Path, help="a folder to keep and resume the work in")
     options = parser.parse_args()
-    if len(chats := read_chats(options.chats)) < ROWS + HELD_OUT_ROWS:
-        raise SystemExit(f"{options.chats} has too few rows to keep the held-out ones apart.")
+    chats = read_chats(options.chats)
     with tempfile.TemporaryDirectory() as temporary:
         (folder := options.work or Path(temporary)).mkdir(exist_ok=True)
         data, held_out, lengths = write_rows(folder / "chats.jsonl", chats[:ROWS]), held_out_cache(folder, chats), {}
         for kind, flags in KINDS.items():
             made = cache(folder, kind, data, flags)
-            note = "{tokens} tokens, of which {loss_tokens} are learned".format(**made)
-            report(f"bytes a token, {kind}", made["shard_bytes"] / made["tokens"], note=note)
+            report(f"tokens, {kind}", made["tokens"], at_least=300_000, note=f"{made['loss_tokens']} are learned")
+            report(f"bytes a token, {kind}", made["shard_bytes"] / made["tokens"])
             runs = [train(folder, kind, made["location"], held_out["location"], seed) for seed in range(SEEDS)]
             lengths[kind] = [run["accepted_length"] for run in runs]
             report(f"accepted length, {kind}", lengths[kind], note=f"on {runs[0]['loss_tokens']} held-out tokens")
-            report(f"greedy acceptance at depth 1, {kind}", [run["greedy_acceptance_1"] for run in runs])
+            for metric in ("greedy_acceptance_1", "vocabulary_coverage"):
+                report(f"{metric}, {kind}", [run[metric] for run in runs])
         true, compact = map(statistics.mean, lengths.values())
         report("accepted length, compact over bf16 + exact", compact / true, at_least=0.97)
 

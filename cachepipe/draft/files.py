@@ -38,6 +38,16 @@ def write_draft(model: DraftModel, weights: dict[str, Tensor], folder: Path) -> 
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def _config_file(location: str) -> Path:
+    folder = Path(location)
+    if not (folder / "config.json").exists() and (folder.is_absolute() or folder.is_dir()):
+        raise ValueError("there is no folder with a config.json there")
+    try:
+        return Path(str(cached_file(location, "config.json")))
+    except OSError as error:
+        raise ValueError(f"there is no folder of that name, and the Hub gave none ({first_line(error)})") from error
+
+
 @dataclass(frozen=True)
 class SavedDraft:
     """A draft in a folder or on the Hub, whose weights are known to fit its config."""
@@ -54,9 +64,7 @@ class SavedDraft:
         if Path(location).is_file():
             raise InputError(f"{name} is a file. Give the draft's folder or its Hub id.")
         try:
-            if not Path(location, "config.json").exists() and (Path(location).is_absolute() or Path(location).is_dir()):
-                raise ValueError("there is no folder with a config.json there")
-            config = json.loads(Path(str(cached_file(location, "config.json"))).read_bytes())
+            config = json.loads(_config_file(location).read_bytes())
             files = find_weight_files(location, None) or [Path(str(cached_file(location, "pytorch_model.bin")))]
             architecture = Architecture.from_config(config, default_layers)
             saved = cls(architecture, files, Architecture.from_config(config, [-1]) == architecture)

@@ -28,7 +28,7 @@ from cachepipe.training.objective import TOKENS, Footprint, Objective
 
 STEP_DECAY = 0.8  # a step matters only if those before it were accepted
 _HYBRID_SHARPNESS = 3.0
-_KNOWS_ACCEPTANCE = {"sample", "exact"}  # the other kinds lack the probabilities of the teacher's tail
+_KNOWS_TAIL = {"sample", "exact"}  # the other kinds lack the probabilities of the teacher's tail
 
 
 @dataclass(frozen=True)
@@ -175,6 +175,8 @@ class DraftObjective(Objective):
         def mean(total: str, count: str) -> float | None:
             return sums[total] / sums[count] if sums[count] else None
 
+        knows_tail = _KNOWS_TAIL.issuperset(target_kinds)
+        bounds = [] if knows_tail else self._names("sampled_acceptance")
         metrics = {"accepted_length": 1 + sums["accepted"] / max(1, sums["drafts"])}
         by_step = {
             name: mean(total, rows)
@@ -185,9 +187,9 @@ class DraftObjective(Objective):
             **metrics,
             **by_step,
             "vocabulary_coverage": mean("coverage", "rows_1"),
-            "draft_kl": mean("kl", "rows_1"),
+            "draft_kl": mean("kl", "rows_1") if knows_tail else None,
             "loss_tokens": round(sums["loss_tokens"]),
-            "approximate": [] if _KNOWS_ACCEPTANCE.issuperset(target_kinds) else self._names("sampled_acceptance"),
+            "approximate": [*bounds, "vocabulary_coverage"] if "bucket" in target_kinds else bounds,
         }
 
     def blocks(self) -> Sequence[nn.Module]:

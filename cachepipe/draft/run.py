@@ -17,14 +17,15 @@ from cachepipe.cache.records import TeacherRecord, file_checksum
 from cachepipe.config.draft import DEFAULT_VOCAB_SIZE, DraftSettings
 from cachepipe.config.recipe import Recipe
 from cachepipe.draft.architecture import Architecture
-from cachepipe.draft.files import SavedDraft
+from cachepipe.draft.files import EMBEDDINGS, SavedDraft
 from cachepipe.draft.model import DraftModel
 from cachepipe.draft.objective import DraftObjective
 from cachepipe.draft.vocabulary import choose_vocabulary
 from cachepipe.errors import InputError
 from cachepipe.models.devices import available_devices
-from cachepipe.models.lazy import Weights, lazy_copy, lazy_parameters
+from cachepipe.models.lazy import Weights, lazy_copy, lazy_parameters, read
 from cachepipe.training.data import TrainingData, check_combination, open_caches
+from cachepipe.training.exports import read_best
 from cachepipe.training.folder import RunFolder, out_folder, with_kept_defaults
 from cachepipe.training.job import TrainJob
 from cachepipe.training.loader import CacheLoader
@@ -33,6 +34,7 @@ from cachepipe.training.trainer import run_job
 log = logging.getLogger(__name__)
 _SECTIONS = ("draft", "optimizer", "train", "eval", "log")
 _LR_TIMES_WIDTH = 0.6  # 1e-3 at a width of 576, and 1.5e-4 at 4,096
+_COMPARED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ def train_draft(recipe: Recipe) -> dict[str, Any] | None:
     if (result := run_job(job)) is None:
         return None
     assert job.data
+    if (best := read_best(job.folder.path)) and not best["step"]:
+        log.warning("Training never raised the accepted length, so best/ is the draft from before the first step.")
+    elif best:
+        log.info("best/ is the draft of step %d, with an accepted length of %.4f.", best["step"], best["score"])
     teacher = _teacher(job.data.ledgers[0])
     return result | {"serve": serve_commands(teacher, result["best"] or result["model"], recipe.draft.depth)}
 
@@ -140,8 +146,13 @@ def serve_commands(teacher: TeacherRecord, draft: str, depth: int) -> dict[str, 
 
 
 def _survey(spec: DraftSpec, recipe: Recipe, device: torch.device) -> dict[str, Any]:
-    """Choose a new draft's vocabulary. A checkpoint's own takes its place when the run resumes."""
+    """Check `--init`, or choose a new draft's vocabulary. A checkpoint's own takes its place when the run resumes."""
     ledgers, size = spec.data.ledgers, spec.architecture.draft_vocab_size
+    if spec.init and not _has_embeddings_of(spec.init, ledgers[0]):
+        log.warning(
+            "%s was made for another teacher: its embeddings are not the cache's, which take their place.",
+            spec.settings.init,
+        )
     if spec.init or size == ledgers[0].plan.identity.targets.vocab_size:
         return {"token_ids": torch.arange(size)}
     log.info("Choosing the %s tokens with the most teacher mass.", f"{size:,}")
@@ -149,12 +160,22 @@ def _survey(spec: DraftSpec, recipe: Recipe, device: torch.device) -> dict[str, 
     return {"token_ids": choose_vocabulary(ledgers, list(map(float, shares)), size, device)}
 
 
+def _has_embeddings_of(draft: SavedDraft, ledger: Ledger) -> bool:
+    """Say whether the draft's embeddings, if it keeps any, are the teacher's but for rounding."""
+    if (own := draft.weights().get(EMBEDDINGS)) is None:
+        return True
+    own, teachers = (each[:_COMPARED_ROWS].float() for each in (read(own), read_embeddings(ledger)))
+    return own.shape[1:] == teachers.shape[1:] and bool(
+        (own[: len(teachers)] - teachers).norm() <= teachers.norm() / 100
+    )
+
+
 def _teacher(ledger: Ledger) -> TeacherRecord:
     identity = ledger.plan.identity
     if identity.teacher is None or not any(layer.isdecimal() for layer in identity.hidden):
         raise InputError(
             f"{ledger.store.location} holds no outputs of the teacher's blocks, which a draft reads. Make a cache with "
-            "`cachepipe cache --for-draft`; with --like it takes this one's documents."
+            "`cachepipe cache --for-draft --teacher MODEL`; with --like it takes this one's documents."
         )
     return identity.teacher
 

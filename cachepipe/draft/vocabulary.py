@@ -13,7 +13,7 @@ from cachepipe.targets import SparseTargets
 from cachepipe.tensors import chunk_rows
 
 # How many loss tokens of each cache are read. An exact target costs a product with the lm_head, and says far more.
-_SPARSE_TOKENS, _EXACT_TOKENS = 2**21, 2**16
+_SPARSE_TOKENS, _EXACT_TOKENS = 2**21, 2**18
 
 
 def choose_vocabulary(ledgers: Sequence[Ledger], weights: Sequence[float], size: int, device: torch.device) -> Tensor:

@@ -145,7 +145,10 @@ def test_without_the_draws_probabilities_acceptance_is_a_marked_lower_bound(flag
 
     (exact, _), (bound, warnings) = evaluated("exact", exact=True), evaluated("bound", **flags)
     assert "counts only the top tokens" in warnings
-    assert (exact["approximate"], bound["approximate"]) == ([], [f"sampled_acceptance_{depth}" for depth in (1, 2, 3)])
+    marked = [f"sampled_acceptance_{depth}" for depth in (1, 2, 3)] + ["vocabulary_coverage"] * ("tail" in flags)
+    assert (exact["approximate"], bound["approximate"]) == ([], marked)
+    assert exact["draft_kl"] > 0 and bound["draft_kl"] is None
+    assert (bound["vocabulary_coverage"] == pytest.approx(1)) == ("vocabulary_coverage" not in marked)
     assert 0 < bound["sampled_acceptance_1"] < exact["sampled_acceptance_1"]
 
 

@@ -32,6 +32,7 @@ def test_a_draft_learns_and_the_best_has_the_longest_accepted_length(job, teache
     lengths = {line["step"]: line["accepted_length"] for line in metrics(job["out"], "eval")}
     best = json.loads((job["out"] / "best/best.json").read_text())
     assert best["score"] == lengths[best["step"]] == max(lengths.values()) > lengths[0]
+    assert f"best/ is the draft of step {best['step']}," in ran.err
     assert ran["eval_after"]["sampled_acceptance_3"] > ran["eval_before"]["sampled_acceptance_3"]
     *words, speculation = shlex.split(ran["serve"]["vllm"])
     assert words == ["vllm", "serve", str(teacher), "--speculative-config"]
@@ -131,16 +132,21 @@ def test_what_cannot_make_a_draft_is_refused_by_name(job, cached, saved, teacher
         ({"vocab_size": 1000}, "the teacher has 259 tokens"),
         ({"init": teacher}, "not an EAGLE 3 draft"),
         ({"init": job["out"] / "nowhere"}, "no folder"),
+        ({"init": "runs/draft/bset"}, "no folder of that name"),
     ]:
         assert words in run("draft", code=2, **job | flags).err
         assert not job["out"].exists()
     assert "loss.ce_weight has no effect" in run("draft", dry_run=True, set={"loss.ce_weight": 0.5}, **job).err
 
 
-def test_a_run_can_start_from_a_draft_and_keeps_its_vocabulary(job, cached, teacher, tmp_path):
+def test_a_run_can_start_from_a_draft_and_keeps_its_vocabulary(job, cached, saved, teacher, tmp_path):
     first = run("draft", **job)
     again = job | {"out": tmp_path / "again", "init": first["model"], "lr": 0, "steps": 1, "vocab_size": None}
-    assert run("draft", **again)["eval_before"] == first["eval_after"] | {"step": 0}
+    ran = run("draft", **again)
+    assert ran["eval_before"] == first["eval_after"] | {"step": 0}
+    assert "best/ is the draft from before the first step" in ran.err and "another teacher" not in ran.err
+    another = {"manifest": cached(saved(seed=1, num_hidden_layers=4), for_draft=True), "out": tmp_path / "another"}
+    assert "made for another teacher" in run("draft", **again | another).err
     torch.testing.assert_close(weights(tmp_path / "again"), weights(job["out"]), rtol=0, atol=0)
     assert "keeps its own, 96" in run("draft", code=2, **again | {"vocab_size": 50}).err
     assert "reads block 0" in run("draft", code=2, **again | {"manifest": cached(teacher, hidden="1,2,3")}).err
