@@ -72,12 +72,12 @@ class Architecture(BaseModel):
         ):
             raise ValueError("it is not an EAGLE 3 draft")
         unsupported = {
-            "several blocks": config.get("num_hidden_layers", 1) != 1,
+            "several blocks": int(config.get("num_hidden_layers", 1)) != 1,
             "scaled RoPE": rope.get("rope_type", rope.get("type", "default")) != "default",
             "no hidden states as its input": not eagle.get("use_aux_hidden_state", True),
             "an activation other than SiLU": config.get("hidden_act", "silu") != "silu",
-            "RoPE on only some channels": (config | rope).get("partial_rotary_factor", 1) != 1,
-            "scaled logits": config.get("logit_scale", 1) != 1,
+            "RoPE on only some channels": float((config | rope).get("partial_rotary_factor", 1)) != 1,
+            "scaled logits": float(config.get("logit_scale", 1)) != 1,
             **{key: (config | eagle).get(key) for key in ("norm_before_residual", "norm_before_fc")},
         }
         if found := [name for name, is_used in unsupported.items() if is_used]:

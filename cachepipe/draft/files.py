@@ -72,6 +72,8 @@ class SavedDraft:
         except ValidationError as error:
             detail = error.errors()[0]
             cause = f"{' '.join(map(str, detail['loc']))} in its config: {detail['msg']}".strip()
+        except json.JSONDecodeError as error:
+            cause = f"it has a file that is not valid JSON ({error})"
         except KeyError as error:
             cause = f"its config has no {error}"
         except Exception as error:  # the files are anyone's, and their readers raise errors of many kinds

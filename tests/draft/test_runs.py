@@ -176,7 +176,9 @@ def test_a_run_can_start_from_an_eagle_3_draft_as_its_authors_publish_them(job, 
     ]:
         (folder / "config.json").write_text(json.dumps(config | change))
         assert words in run("draft", code=2, **job).err
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text("// mine\n" + json.dumps(config))
+    assert "not valid JSON" in run("draft", code=2, **job).err
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": "1"}))
     save_file(tensors | {"d2t": -torch.arange(96)}, folder / "model.safetensors")
     assert "distinct ids" in run("draft", code=2, **job).err
     assert load_file(folder / "model.safetensors")["d2t"][1] == -1
