@@ -50,7 +50,8 @@ def encode_states(
     """Encode the states [T, H] of a shard's documents: for each, its tensors by suffix. Both are on the CPU."""
     if not is_quantised(record):
         return [{"": narrowed(states, record).contiguous()} for states in documents]
-    assert record.codec == "int8/1"
+    if record.codec in COMPACT_BITS:
+        raise ValueError(f"{record.codec} needs the cache's statistics: use encode_compact")
     return _quantising(lambda place: _encode_int8(documents, place), device)
 
 
