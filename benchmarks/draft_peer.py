@@ -95,12 +95,10 @@ def their_batch(documents, layers, device):
 
 
 def measure(options, folder):
-    chats, device = drafts.read_chats(options.chats, options.rows), options.device
-    data, held_out = (
-        drafts.write_rows(folder / "peer.jsonl", chats[: options.rows]),
-        drafts.held_out_cache(folder, chats),
-    )
-    compact = drafts.cache(folder, "peer-compact", data, ["--for-draft"])
+    chats, device = drafts.read_chats(options.chats), options.device
+    data = drafts.write_rows(folder / "chats.jsonl", chats[: drafts.ROWS])
+    held_out = drafts.held_out_cache(folder, chats)
+    compact = drafts.cache(folder, "compact", data, drafts.KINDS["compact"])
     flags = {"train.manifests": compact["location"], "train.out": str(folder / "unused"), "train.batch_tokens": 2048}
     flags |= {"draft.depth": drafts.DEPTH, "draft.vocab_size": drafts.VOCAB_SIZE, "eval.manifest": held_out["location"]}
     trainer = Trainer(prepare(load_recipe(flags=flags)), DistContext(device))
@@ -146,9 +144,8 @@ def measure(options, folder):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("chats", help="JSON Lines with `question` and `answer`")
-    parser.add_argument("--rows", type=int, default=500)
     parser.add_argument("--optimizers", nargs="+", choices=["adamw", "muon"], default=["adamw", "muon"])
-    parser.add_argument("--work", type=Path, help="a folder to keep the caches in")
+    parser.add_argument("--work", type=Path, help="a folder to keep the caches in, which `benchmarks.drafts` can share")
     options = parser.parse_args()
     harness.describe(options.device)
     with tempfile.TemporaryDirectory() as temporary:

@@ -25,9 +25,9 @@ def write_rows(path, rows):
     return path
 
 
-def read_chats(source, training_rows=ROWS):
+def read_chats(source):
     rows = [json.loads(line) for line in Path(source).read_text(encoding="utf-8").splitlines()]
-    if len(rows) < training_rows + HELD_OUT_ROWS:
+    if len(rows) < ROWS + HELD_OUT_ROWS:
         raise SystemExit(f"{source} has too few rows to keep the held-out ones apart.")
     return [{"prompt": row["question"], "completion": row["answer"]} for row in rows]
 
