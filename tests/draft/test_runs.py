@@ -114,7 +114,7 @@ def test_a_released_cache_trains_a_draft(kind, tmp_path):
     ran = run(
         "draft", manifest=shutil.copytree(RELEASED / kind, tmp_path / kind), out=tmp_path / "run", steps=6, lr=0.02
     )
-    assert ran["eval_after"]["draft_kl"] < ran["eval_before"]["draft_kl"]
+    assert ran["eval_after"]["sampled_acceptance_1"] > ran["eval_before"]["sampled_acceptance_1"]
     assert "d2t" not in weights(tmp_path / "run")
 
 
