@@ -118,7 +118,13 @@ def build_objective(
             embeddings = torch.empty(architecture.vocab_size, architecture.hidden_size, dtype=dtype)
             model = DraftModel(architecture, embeddings, torch.empty(0))
     elif spec.init:
-        model = spec.init.model(read_embeddings(ledger))
+        embeddings = read_embeddings(ledger)
+        if weights == "checked" and not _has_embeddings(spec.init, embeddings):
+            log.warning(
+                "%s was made for another teacher: its embeddings are not the cache's, which take their place.",
+                spec.settings.init,
+            )
+        model = spec.init.model(embeddings)
     else:
         assert token_ids is not None
         torch.manual_seed(spec.seed)
@@ -146,13 +152,8 @@ def serve_commands(teacher: TeacherRecord, draft: str, depth: int) -> dict[str, 
 
 
 def _survey(spec: DraftSpec, recipe: Recipe, device: torch.device) -> dict[str, Any]:
-    """Check `--init`, or choose a new draft's vocabulary. A checkpoint's own takes its place when the run resumes."""
+    """Choose a new draft's vocabulary. A checkpoint's own takes its place when the run resumes."""
     ledgers, size = spec.data.ledgers, spec.architecture.draft_vocab_size
-    if spec.init and not _has_embeddings_of(spec.init, ledgers[0]):
-        log.warning(
-            "%s was made for another teacher: its embeddings are not the cache's, which take their place.",
-            spec.settings.init,
-        )
     if spec.init or size == ledgers[0].plan.identity.targets.vocab_size:
         return {"token_ids": torch.arange(size)}
     log.info("Choosing the %s tokens with the most teacher mass.", f"{size:,}")
@@ -160,14 +161,13 @@ def _survey(spec: DraftSpec, recipe: Recipe, device: torch.device) -> dict[str, 
     return {"token_ids": choose_vocabulary(ledgers, list(map(float, shares)), size, device)}
 
 
-def _has_embeddings_of(draft: SavedDraft, ledger: Ledger) -> bool:
+def _has_embeddings(draft: SavedDraft, embeddings: Tensor) -> bool:
     """Say whether the draft's embeddings, if it keeps any, are the teacher's but for rounding."""
     if (own := draft.weights().get(EMBEDDINGS)) is None:
         return True
-    own, teachers = (each[:_COMPARED_ROWS].float() for each in (read(own), read_embeddings(ledger)))
-    return own.shape[1:] == teachers.shape[1:] and bool(
-        (own[: len(teachers)] - teachers).norm() <= teachers.norm() / 100
-    )
+    teachers = embeddings[:_COMPARED_ROWS].float()
+    own = read(own, slice(0, len(teachers))).float()
+    return own.shape == teachers.shape and bool((own - teachers).norm() <= teachers.norm() / 100)
 
 
 def _teacher(ledger: Ledger) -> TeacherRecord:
