@@ -72,7 +72,7 @@ class Architecture(BaseModel):
         ):
             raise ValueError("it is not an EAGLE 3 draft")
         unsupported = {
-            "several blocks": int(config.get("num_hidden_layers", 1)) != 1,
+            "several blocks": float(config.get("num_hidden_layers", 1)) != 1,
             "scaled RoPE": rope.get("rope_type", rope.get("type", "default")) != "default",
             "no hidden states as its input": not eagle.get("use_aux_hidden_state", True),
             "an activation other than SiLU": config.get("hidden_act", "silu") != "silu",

@@ -115,6 +115,8 @@ def test_a_released_cache_trains_a_draft(kind, tmp_path):
         "draft", manifest=shutil.copytree(RELEASED / kind, tmp_path / kind), out=tmp_path / "run", steps=6, lr=0.02
     )
     assert ran["eval_after"]["sampled_acceptance_1"] > ran["eval_before"]["sampled_acceptance_1"]
+    if kind == "exact":  # a bucket cache cannot give the KL
+        assert ran["eval_after"]["draft_kl"] < ran["eval_before"]["draft_kl"]
     assert "d2t" not in weights(tmp_path / "run")
 
 
@@ -169,6 +171,7 @@ def test_a_run_can_start_from_an_eagle_3_draft_as_its_authors_publish_them(job, 
     torch.testing.assert_close({name: weights(job["out"])[name] for name in tensors}, tensors, rtol=0, atol=0)
     assert not config_of(job["out"])["fc_norm"] and not config_of(job["out"])["norm_output"]
     for change, words in [
+        ({"num_hidden_layers": 1.5}, "several blocks"),
         ({"norm_before_residual": True}, "norm_before_residual"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "scaled RoPE"),
         ({"fc_norm": True}, "fc_norm.0.weight is missing"),
