@@ -170,6 +170,7 @@ class Plan(Record):
     units: int | None = Field(ge=0, le=MAX_UNITS)  # None for a stream
     order_seed: Count | None  # None for stream order
     provenance: dict[str, str] = {}
+    parents: list[Origin] = []  # the caches that it was made from, each with its plan's id as its fingerprint
 
     def production_order(self, units: int) -> list[int]:
         """Return the units' numbers in the order in which they are written: shuffled, except in a stream."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from cachepipe.cli import caches, drafts, students
+from cachepipe.cli import caches, drafts, evaluation, students
 from cachepipe.cli.options import Outcome, json_flag, show, table
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import log_to_stderr, printable
@@ -87,7 +87,7 @@ for command in (
     caches.cache,
     caches.inspect,
     students.train,
-    students.evaluate,
+    evaluation.evaluate,
     students.export,
     students.sample,
     students.rounds,

@@ -1,6 +1,5 @@
-"""The commands that train, measure and export students."""
+"""The commands that train, sample and export students."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,6 @@ from cachepipe.cli.runs import (
     cache_flags,
     length_flags,
     manifests_flag,
-    micro_batch_flag,
     out_flag,
     planned,
     run_flags,
@@ -32,13 +30,10 @@ from cachepipe.cli.runs import (
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
 from cachepipe.logs import size_text
-from cachepipe.report.wording import METRIC_LABELS, metric_text
 
 if TYPE_CHECKING:
     from cachepipe.config.recipe import Recipe
-    from cachepipe.student.evaluate import EvalSplit
 
-log = logging.getLogger(__name__)
 _student_flags = stacked(
     out_flag,
     setting("--lr", "optimizer.lr", "The peak learning rate. [1e-4]", type=float),
@@ -77,45 +72,6 @@ def train(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
     if dry_run:
         return planned(plan(prepare(recipe, dry_run=True), gpus), "student")
     return trained(train_student(recipe))
-
-
-@click.command("eval")
-@click.option("--manifest", "manifests", multiple=True, metavar="MANIFEST", help="A cache's manifest, folder or URL.")
-@setting(
-    "--student", "student.model", "A Hub id or a folder: a model, an adapter or a quantised export.", metavar="MODEL"
-)
-@click.option("--teacher", metavar="MODEL", help="Run this teacher too, and measure against its whole distribution.")
-@click.option("--split", type=click.Choice(["eval", "train", "all"]), default="eval", show_default=True)
-@click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Stop at this many loss tokens.")
-@setting("--temperature", "loss.temperature", "The temperature of the divergences. [the cache's]", type=float)
-@micro_batch_flag
-@with_recipe
-def evaluate(
-    recipe: "Recipe", manifests: tuple[str, ...], teacher: str | None, split: "EvalSplit", max_tokens: int | None
-) -> Outcome:
-    """Measure a student against a cache, in nats for each loss token.
-
-    \b
-    Examples:
-      cachepipe eval --manifest caches/chats --student runs/chats/final
-      cachepipe eval --manifest caches/chats --student runs/chats/final --teacher HuggingFaceTB/SmolLM2-360M-Instruct
-    """
-    from cachepipe.student.evaluate import evaluate_student
-
-    if teacher:
-        recipe = recipe.model_copy(update={"teacher": recipe.teacher.model_copy(update={"model": teacher})})
-    elif keys := typed_keys("teacher"):
-        log.warning("teacher.%s has no effect on `cachepipe eval` without --teacher.", keys[0])
-    result = evaluate_student(
-        _as_typed(recipe), manifests, split=split, live_teacher=bool(teacher), max_tokens=max_tokens
-    )
-    rows: dict[str, object] = {"student": result["student"], "cache": result["cache"]}
-    rows |= {label: metric_text(result, name) for name, label in METRIC_LABELS.items()}
-    if result.get("from_cache"):
-        rows["forward KL from the cache"] = metric_text(result["from_cache"], "forward_kl")
-    against = "the live teacher" if teacher else "the cache"
-    rows["measured on"] = f"{result['loss_tokens']:,} loss tokens (--split {split}), against {against}"
-    return Outcome(result, table(rows))
 
 
 @click.command()
@@ -194,7 +150,7 @@ def sample(recipe: "Recipe") -> Outcome:
     if flags["teacher__model"]:
         result = sampling.sample(recipe, "teacher")
     else:
-        result = sampling.sample(_as_typed(_with_typed_engine(recipe)), "student")
+        result = sampling.sample(as_typed(_with_typed_engine(recipe)), "student")
     rows = {
         "file": result["out"],
         "replies": f"{result['documents']:,}, of which {result['unfinished']:,} ran into the length limit",
@@ -245,7 +201,7 @@ def _with_typed_engine(recipe: "Recipe") -> "Recipe":
     return recipe.model_copy(update={"teacher": TeacherSettings.model_validate(typed)})
 
 
-def _as_typed(recipe: "Recipe") -> "Recipe":
+def as_typed(recipe: "Recipe") -> "Recipe":
     """Drop a recipe file's changes to its student, if another is typed, or if it is a run's own result."""
     keys, folder = typed_keys("student"), Path(recipe.student.model or "").expanduser()
     if "model" not in keys and not (folder.name in ("final", "best") and (folder.parent / "run.json").exists()):
