@@ -1,0 +1,1 @@
+"""Make a cache from another cache, without a teacher."""
