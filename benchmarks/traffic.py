@@ -16,10 +16,10 @@ import xxhash
 from benchmarks import harness
 from benchmarks.memory import make_cache
 from cachepipe.cache import states
+from cachepipe.cache.builder import ROW_OVERHEAD, state_bytes
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.plan import adopt_plan, new_plan
 from cachepipe.cache.records import Counts, StatesRecord, TargetsRecord
-from cachepipe.cache.shard import ROW_OVERHEAD, state_bytes
 from cachepipe.cache.store import open_store
 from cachepipe.cache.writer import Writer
 from cachepipe.config.data import DataSettings

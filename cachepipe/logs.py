@@ -58,7 +58,7 @@ def progress(name: str, *, total: int | None, unit: str = "tok", initial: int = 
         total=total,
         initial=initial,
         unit=unit,
-        unit_scale=unit not in ("step", "row", "tensor"),
+        unit_scale=unit not in ("step", "row", "tensor", "unit"),
         smoothing=0.1,
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,

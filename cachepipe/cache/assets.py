@@ -28,8 +28,11 @@ def write_assets(
     embeddings: Tensor | None = None,
     statistics: Mapping[str, ChannelStatistics] | None = None,
     teacher_shape: TeacherShape | None = None,
+    parent: Ledger | None = None,
 ) -> None:
     """Store the tokenizer, and whatever else is given: `embeddings` are [V, H], and `statistics` are by layer.
+
+    The teacher's weights and the statistics can instead be copied from a `parent` cache.
 
     Assets are committed like a unit: the files get unique names, and then comes an index that only one worker can
     create. A worker that loses that race deletes its files.
@@ -48,11 +51,23 @@ def write_assets(
         write_tensors(scratch / name, infos, lambda key: [present[key]])
         return put_file(scratch / name)
 
+    def put_copy(source: Ledger, file: FileRecord) -> FileRecord:
+        with checked_path(source.store, file) as path:
+            return put_file(shutil.copyfile(path, scratch / file.name.rpartition("/")[2]))
+
     try:
         scratch.mkdir(parents=True)
         save_tokenizer(scratch)
         tokenizer = [put_file(path) for path in sorted(scratch.iterdir()) if path.is_file() and path.suffix != ".py"]
-        fields: dict[str, object] = {"teacher_shape": teacher_shape} if teacher_shape else {}
+        fields: dict[str, object] = {}
+        if parent:
+            theirs = parent.assets()
+            files = {key: getattr(theirs, key) for key in ("head", "embeddings", "statistics")}
+            copies = {file: put_copy(parent, file) for file in set(files.values()) if file}
+            fields = {key: copies.get(file) for key, file in files.items()}
+            fields |= {key: getattr(theirs, key) for key in ("head_scale", "head_softcap", "teacher_shape")}
+        if teacher_shape:
+            fields["teacher_shape"] = teacher_shape
         if statistics:
             by_name = {
                 f"{layer}.{key}": tensor for layer, each in statistics.items() for key, tensor in vars(each).items()

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from cachepipe.cache import records
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import ledger_of
-from cachepipe.cache.records import Identity, Plan, dump_record
+from cachepipe.cache.records import Identity, Origin, Plan, dump_record
 from cachepipe.cache.store.base import Store
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.config.recipe import differences, refuse_changes
@@ -67,6 +67,18 @@ def new_plan(identity: Identity, *, unit_rows: int, units: int | None, order_see
     return Plan(
         id=plan_id, identity=identity, unit_rows=unit_rows, units=units, order_seed=order_seed, provenance=provenance
     )
+
+
+def with_parent(plan: Plan, parent: Ledger) -> Plan:
+    """Return the plan of a cache that is made from `parent`. Only its name is kept: the new cache stands alone."""
+    return plan.model_copy(update={"parents": [Origin(name=parent.store.location, fingerprint=parent.plan.id)]})
+
+
+def require_apart(store: Store, parent: Ledger) -> None:
+    """Refuse to write a derived cache over its parent, or into one of the parent's own folders."""
+    inside = f"{store.location}/".removeprefix(f"{parent.store.location}/")
+    if inside == "" or inside.partition("/")[0] in ("assets", "shards", "commits", "_tmp"):
+        raise InputError(f"--out lies in {parent.store.location}, which is read and never changed. Give a new --out.")
 
 
 def adopt_plan(store: Store, proposed: Plan, *, unit_rows: int | None = None) -> Ledger:

@@ -121,7 +121,7 @@ def load_packed(
     first = entries[0].shard
     record, names = first.identity.targets, [f"hidden.{layer}" for layer in hidden_layers]
     names += ["targets"] * (with_targets and record.kind == "exact")
-    stored = {name: _empty_states(entries, name, pin=pin) for name in names}
+    stored = {name: empty_states(entries, name, pin=pin) for name in names}
     parts = {name: each.by_document() for name, each in stored.items()}
 
     def read(index: int) -> EncodedDocument:
@@ -164,7 +164,8 @@ def _decode_tokens(entries: Sequence[Entry], encoded: Sequence[EncodedDocument])
     return torch.from_numpy(input_ids), torch.from_numpy(loss_mask)
 
 
-def _empty_states(entries: Sequence[Entry], name: str, *, pin: bool) -> StoredStates:
+def empty_states(entries: Sequence[Entry], name: str, *, pin: bool = False) -> StoredStates:
+    """Allocate the tensors into which these documents' states are read."""
     lengths = [entry.loss_tokens if name == "targets" else entry.tokens for entry in entries]
     record, tensors = entries[0].shard.identity.states()[name], {}
     for suffix, info in states.layout(record, sum(lengths)).items():

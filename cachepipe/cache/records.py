@@ -184,6 +184,7 @@ class Counts(Record):
     documents: Count = 0
     tokens: Count = 0
     loss_tokens: Count = 0
+    reused_documents: Count = 0  # copied from another cache, with their targets
     eval_documents: Count = 0
     eval_tokens: Count = 0
     eval_loss_tokens: Count = 0
@@ -353,5 +354,5 @@ def load_record(kind: type[Kind], data: bytes, url: str) -> Kind:
 
 def damaged(url: str, problem: str) -> DamagedCacheError:
     """Make the error for a damaged file. `problem` continues the sentence that `url` starts."""
-    advice = "Restore it from a copy, or run `cachepipe repair` on the cache and then `cachepipe cache` again."
+    advice = "Restore it from a copy, or run `cachepipe repair` on the cache and then the command that wrote it."
     return DamagedCacheError(f"{url} {problem}. {advice}")

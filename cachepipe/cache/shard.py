@@ -1,18 +1,15 @@
-"""Building a shard from documents, and reading one back.
+"""Reading a shard.
 
 A shard is an Arrow table of encoded documents (table.py) and, if the cache holds hidden states or exact targets, a
 safetensors file of states beside it (states.py).
 """
 
 import threading
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import torch
 import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
@@ -23,130 +20,13 @@ from cachepipe.cache.compact_states import ChannelStatistics
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.mirror import checked_path
 from cachepipe.cache.ranges import open_checked, open_ranges
-from cachepipe.cache.records import Counts, Identity, ShardRecord, StatesRecord, damaged, file_checksum
+from cachepipe.cache.records import ShardRecord, damaged
 from cachepipe.cache.store.local import LocalStore
-from cachepipe.cache.table import EncodedDocument, Table, document_checksum, load_table, write_table
-from cachepipe.documents import Document
+from cachepipe.cache.table import Table, load_table
 from cachepipe.errors import CachepipeError, first_line
-from cachepipe.targets import ExactTargets, SparseTargets
-from cachepipe.tensor_files import ReadInto, TensorInfo, bytes_of, read_header, write_tensors
+from cachepipe.tensor_files import ReadInto, TensorInfo, bytes_of, read_header
 
-ROW_OVERHEAD = 57  # bytes of the fixed columns and offsets that each document adds to the table
-
-
-def shard_overhead(identity: Identity) -> int:
-    """Return a close upper bound on the bytes of a shard that belong to no document."""
-    stored = identity.states().values()
-    return 1850 + sum(420 + 8 * record.width if states.is_quantised(record) else 150 for record in stored)
-
-
-def state_bytes(stored: Mapping[str, StatesRecord], documents: float, tokens: float, loss_tokens: float) -> float:
-    """Return the bytes that these states of so many documents and tokens take, with their checksums."""
-    return sum(
-        8 * documents + states.row_bytes(record) * (loss_tokens if name == "targets" else tokens)
-        for name, record in stored.items()
-    )
-
-
-class ShardBuilder:
-    """Collects documents in memory, and writes them as one shard.
-
-    `encode` and `add` are separate, so that the caller can start a new shard if a document would make this one too big.
-    `size` is an upper bound on the shard's bytes so far. `device` quantises states, and compact layers need their
-    `statistics`.
-    """
-
-    def __init__(
-        self,
-        identity: Identity,
-        device: torch.device | None = None,
-        statistics: Mapping[str, ChannelStatistics] | None = None,
-    ) -> None:
-        self.identity, self._device, self._statistics = identity, device, statistics or {}
-        self.documents: list[EncodedDocument] = []
-        self.size = shard_overhead(identity)
-        self._states: dict[str, list[Tensor]] = {name: [] for name in sorted(identity.states())}
-        # Compact states are encoded as they come, since as floats they would take up to 16 times the shard's size.
-        self._compact: dict[str, list[dict[str, Tensor]]] = {f"hidden.{each}": [] for each in identity.compact_layers()}
-        self._top_mass = 0.0  # summed over the loss tokens
-
-    def encode(self, document: Document) -> tuple[EncodedDocument, int]:
-        """Encode a document's tokens and sparse targets. Also returns the most bytes that it adds to a shard."""
-        input_ids, loss_mask = document.input_ids.numpy(), document.loss_mask.numpy()
-        if loss_mask[0] or (document.targets is not None and len(document.targets) != loss_mask.sum()):
-            raise CachepipeError(f"The targets of {document.source} do not line up with its loss mask.")
-        encoded: EncodedDocument = {
-            "source": document.source,
-            "held_out": document.split == "eval",
-            "length": len(input_ids),
-            "loss_tokens": int(loss_mask.sum()),
-            "content_hash": xxhash.xxh3_64_intdigest(input_ids.astype("<u4").tobytes() + loss_mask.tobytes()),
-            "tokens": codec.encode_tokens(input_ids, loss_mask),
-            "targets": b"",
-        }
-        if self.identity.has_context:
-            encoded["tokens"] = codec.join_context(encoded["tokens"], document.teacher_view)
-        if isinstance(document.targets, SparseTargets):
-            encoded["targets"] = codec.sparse_codec(self.identity.targets).encode(document.targets)
-        encoded["checksum"] = document_checksum(encoded)
-        size = ROW_OVERHEAD + len(document.source.encode()) + len(encoded["tokens"]) + len(encoded["targets"])
-        return encoded, size + int(state_bytes(self.identity.states(), 1, encoded["length"], encoded["loss_tokens"]))
-
-    def add(self, document: Document, encoded: EncodedDocument, size: int) -> None:
-        """Add a document, together with what `encode` returned for it."""
-        self.documents.append(encoded)
-        self.size += size
-        for layer, values in document.hidden.items():
-            name, record = f"hidden.{layer}", self.identity.hidden[layer]
-            if values.shape != (encoded["length"], record.width):
-                raise CachepipeError(f"The states of {document.source} at layer {layer} have the wrong shape.")
-            if name in self._compact:
-                self._compact[name].append(states.encode_compact(values, record, self._statistics[layer], self._device))
-            else:
-                self._states[name].append(values)
-        if isinstance(document.targets, ExactTargets):
-            self._states["targets"].append(document.targets.states)
-        elif isinstance(document.targets, SparseTargets):
-            # top mass = 1 - tail mass = -expm1(log tail mass)
-            self._top_mass -= float(np.expm1(document.targets.log_tail_mass.numpy().clip(max=0), dtype=float).sum())
-
-    def write(self, stem: Path) -> dict[Path, str]:
-        """Write `stem`.arrow and, if there are states, `stem`.safetensors. Returns their paths and checksums."""
-        infos: dict[str, TensorInfo] = {}
-        pieces: dict[str, list[Tensor]] = {}
-        # The states' checksums are computed only now, since int8 states depend on the whole shard.
-        documents = [{**encoded, "state_checksums": b""} for encoded in self.documents]
-        for name, by_document in self._states.items():
-            record = self.identity.states()[name]
-            stored = self._compact.get(name) or states.encode_states(by_document, record, self._device)
-            for suffix, info in states.layout(record, sum(len(each[""]) for each in stored)).items():
-                infos[name + suffix] = info
-                pieces[name + suffix] = [
-                    each[suffix] for each in stored[: None if suffix in states.ROW_SUFFIXES else 1]
-                ]
-            for encoded, tensors in zip(documents, stored, strict=True):
-                encoded["state_checksums"] += _states_checksum(tensors)
-        table_path, states_path = stem.with_suffix(".arrow"), stem.with_suffix(".safetensors")
-        write_table(documents, table_path)
-        written = {table_path: file_checksum(table_path)}
-        return written | ({states_path: write_tensors(states_path, infos, pieces.__getitem__)} if infos else {})
-
-    def counts(self) -> Counts:
-        """Count the documents and tokens that were added."""
-        held_out = [encoded for encoded in self.documents if encoded["held_out"]]
-        return Counts(
-            documents=len(self.documents),
-            tokens=sum(encoded["length"] for encoded in self.documents),
-            loss_tokens=sum(encoded["loss_tokens"] for encoded in self.documents),
-            eval_documents=len(held_out),
-            eval_tokens=sum(encoded["length"] for encoded in held_out),
-            eval_loss_tokens=sum(encoded["loss_tokens"] for encoded in held_out),
-            longest_document=max(encoded["length"] for encoded in self.documents),
-            head_mass_millionths=round(self._top_mass * 1e6),
-        )
-
-
-Reading = Literal["whole", "fresh", "ranges"]
+Reading = Literal["whole", "fresh", "table", "ranges"]
 
 
 class Shard:
@@ -156,6 +36,7 @@ class Shard:
 
     - "whole": each file is checked whole on its first use, a remote one through a local copy
     - "fresh": the same, but a local copy is not trusted
+    - "table": the table whole, and of the states only those that are asked for
     - "ranges": only the index, and then the bytes of each document that is asked for
     """
 
@@ -209,7 +90,7 @@ class Shard:
                 shared[name + suffix] = infos[name + suffix].read(read_into)
             tensor.copy_(shared[name + suffix])
         offset = 8 * sorted(self._state_records).index(name)  # 8 bytes for each state, in the order of their names
-        if _states_checksum(out) != self.table.cell("state_checksums", number)[offset : offset + 8]:
+        if states_checksum(out) != self.table.cell("state_checksums", number)[offset : offset + 8]:
             assert self.record.states
             with checked_path(self.store, self.record.table):  # the damage may be in the checksum itself
                 raise damaged(self.store.url(self.record.states.name), f"fails the checksum of document {number}")
@@ -229,7 +110,7 @@ class Shard:
     def _open_states(self) -> tuple[ReadInto, dict[str, TensorInfo]]:
         if (file := self.record.states) is None:
             raise damaged(self.url, "has no hidden states beside it")
-        if self.reading == "ranges":
+        if self.reading in ("table", "ranges"):
             read_into = open_ranges(self.store, file)
         else:
             read_into = open_checked(self.store, file, fresh=self.reading == "fresh")
@@ -251,7 +132,7 @@ def _read_range(read_into: ReadInto, start: int, stop: int) -> memoryview:
     return buffer
 
 
-def _states_checksum(tensors: dict[str, Tensor]) -> bytes:
+def states_checksum(tensors: dict[str, Tensor]) -> bytes:
     """Hash the stored tensors of one document's state into 8 bytes."""
     digest = xxhash.xxh3_64()
     for suffix in sorted(tensors):

@@ -45,14 +45,20 @@ def narrowed(states: Tensor, record: StatesRecord) -> Tensor:
 
 
 def encode_states(
-    documents: list[Tensor], record: StatesRecord, device: torch.device | None = None
+    documents: list[Tensor],
+    record: StatesRecord,
+    device: torch.device | None = None,
+    statistics: ChannelStatistics | None = None,
 ) -> list[dict[str, Tensor]]:
-    """Encode the states [T, H] of a shard's documents: for each, its tensors by suffix. Both are on the CPU."""
+    """Encode the states [T, H] of a shard's documents: for each, its tensors by suffix. Both are on the CPU.
+
+    int8 measures its `statistics` on these documents, unless the shard has some already.
+    """
     if not is_quantised(record):
         return [{"": narrowed(states, record).contiguous()} for states in documents]
     if record.codec in COMPACT_BITS:
         raise ValueError(f"{record.codec} needs the cache's statistics: use encode_compact")
-    return _quantising(lambda place: _encode_int8(documents, place), device)
+    return _quantising(lambda place: _encode_int8(documents, place, statistics), device)
 
 
 def encode_compact(
@@ -81,7 +87,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _encode_int8(documents: list[Tensor], device: torch.device) -> list[dict[str, Tensor]]:
+def _encode_int8(
+    documents: list[Tensor], device: torch.device, statistics: ChannelStatistics | None
+) -> list[dict[str, Tensor]]:
     """Quantise a shard's states to int8:
 
         z = (state - mean) / spread,   scale = max(|z|) / 127,   code = round(z / scale)
@@ -92,10 +100,13 @@ def _encode_int8(documents: list[Tensor], device: torch.device) -> list[dict[str
     def on_device() -> Iterator[Tensor]:  # a document at a time, to leave the teacher its memory
         return (states.to(device, non_blocking=True) for states in documents)
 
-    rows = max(1, sum(map(len, documents)))
-    mean = (torch.stack([states.sum(0, dtype=torch.float64) for states in on_device()]).sum(0) / rows).float()
-    squares = torch.stack([(states - mean).square().sum(0, dtype=torch.float64) for states in on_device()]).sum(0)
-    spread = (squares / rows).sqrt().float().clamp(min=1e-20)
+    if statistics:
+        mean, spread = statistics.mean.to(device), statistics.spread.to(device)
+    else:
+        rows = max(1, sum(map(len, documents)))
+        mean = (torch.stack([states.sum(0, dtype=torch.float64) for states in on_device()]).sum(0) / rows).float()
+        squares = torch.stack([(states - mean).square().sum(0, dtype=torch.float64) for states in on_device()]).sum(0)
+        spread = (squares / rows).sqrt().float().clamp(min=1e-20)
     encoded, shared = [], {".mean": mean.cpu(), ".spread": spread.cpu()}
     for states in on_device():
         standard = (states - mean) / spread

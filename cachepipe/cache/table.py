@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,10 @@ def document_checksum(encoded: EncodedDocument) -> int:
     for part in (encoded["source"].encode(), encoded["tokens"], encoded["targets"]):
         digest.update(part)
     return digest.intdigest()
+
+
+def content_hash(input_ids: NDArray[Any], loss_mask: NDArray[np.bool_]) -> int:
+    return xxhash.xxh3_64_intdigest(input_ids.astype("<u4").tobytes() + loss_mask.tobytes())
 
 
 def write_table(documents: list[EncodedDocument], path: Path) -> None:
@@ -87,6 +92,12 @@ class Table:
         start, stop = struct.unpack("<qq", self._bytes(self._offsets[name], 8 * number, 8 * number + 16))
         data = bytes(self._bytes(values, start, stop))
         return data.decode(errors="replace") if name == "source" else data
+
+    def sources(self) -> list[str]:
+        """Return the whole column of sources."""
+        offsets = np.frombuffer(self._bytes(self._offsets["source"], 0, 8 * self._documents + 8), "<i8").tolist()
+        data = bytes(self._bytes(self._values["source"], 0, offsets[-1]))
+        return [data[start:stop].decode(errors="replace") for start, stop in pairwise(offsets)]
 
     def document(self, number: int) -> EncodedDocument:
         """Return a document's columns, other than the checksums of its states, after checking them."""

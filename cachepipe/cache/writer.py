@@ -13,9 +13,9 @@ import torch
 
 from cachepipe.cache import records
 from cachepipe.cache.assets import read_statistics
+from cachepipe.cache.builder import ShardBuilder, StoredDocument
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.records import Commit, Counts, FileRecord, ShardRecord, dump_record
-from cachepipe.cache.shard import ShardBuilder
 from cachepipe.cache.store.base import unique_suffix
 from cachepipe.documents import Document
 from cachepipe.errors import CachepipeError
@@ -57,7 +57,7 @@ class Writer:
         if error is None:
             self._raise_error()
 
-    def add(self, unit: int, documents: Callable[[], Iterable[Document]], size: int) -> None:
+    def add(self, unit: int, documents: Callable[[], Iterable[Document | StoredDocument]], size: int) -> None:
         """Queue documents of a unit. `documents` is called on the writer's thread, and holds `size` bytes until then.
 
         It is a function so that the caller need not wait for the teacher's results. `size` may be approximate.
@@ -108,11 +108,11 @@ class Writer:
         self._counts: list[Counts] = []
         self._uncommitted: list[str] = []
 
-    def _add(self, unit: int, documents: Iterable[Document]) -> None:
+    def _add(self, unit: int, documents: Iterable[Document | StoredDocument]) -> None:
         """Encode documents into the current shard, and start a new shard whenever the next would not fit."""
         for document in documents:
             encoded, size = self._builder.encode(document)
-            if self._builder.size + size > self._shard_size:
+            if self._builder.size + size > self._shard_size or not self._builder.can_take(document):
                 self._flush(unit)
             self._builder.add(document, encoded, size)
 

@@ -126,6 +126,43 @@ def inspect(recipe: "Recipe", manifest: str, quick: bool, number: int | None, ht
 
 @click.command()
 @manifest_argument
+@setting("--out", "select.out", "The new cache's folder or URL.", metavar="URL")
+@setting(
+    "--source",
+    "select.sources",
+    "Keep only this source, such as chats.jsonl or 'web-*'. Repeat it for several.",
+    multiple=True,
+    metavar="PATTERN",
+)
+@setting(
+    "--without",
+    "select.without",
+    "Drop documents that share 13 words in a row with a row of this file. Repeat it for several.",
+    multiple=True,
+    metavar="FILE",
+)
+@setting("--max-length", "select.max_length", "Cut longer documents to this many tokens.", type=int)
+@setting("--max-tokens", "select.max_tokens", "Keep a random sample of this many tokens, such as 1B.", metavar="N")
+@setting("--seed", "select.seed", "Seeds that sample. [0]", type=int)
+@setting("--workers", "select.workers", "Processes. [one]", type=int)
+@setting("--publish", "select.publish", "Copy the finished manifest to this file or folder.", metavar="PATH")
+@with_recipe
+def select(recipe: "Recipe", manifest: str) -> Outcome:
+    """Copy part of a cache into a new one, with no model. Running it again resumes.
+
+    \b
+    Examples:
+      cachepipe select caches/chats --without benchmark.jsonl --out caches/clean
+      cachepipe select caches/mix --source 'web-*' --max-length 512 --max-tokens 1B --out caches/web
+    """
+    from cachepipe.derive import select as selecting
+
+    result = selecting.select(recipe, manifest)
+    return Outcome(result, table({"cache": result["location"], **count_rows(result)}))
+
+
+@click.command()
+@manifest_argument
 @click.option(
     "--min-age",
     type=click.FloatRange(0),

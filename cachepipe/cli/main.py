@@ -86,6 +86,7 @@ def demo(out: str, as_json: bool) -> None:
 for command in (
     caches.cache,
     caches.inspect,
+    caches.select,
     students.train,
     evaluation.evaluate,
     students.export,

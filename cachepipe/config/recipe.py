@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from cachepipe.config.base import Section
 from cachepipe.config.data import DataSettings
+from cachepipe.config.derived import SelectSettings
 from cachepipe.config.draft import DraftSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.config.student import (
@@ -40,6 +41,7 @@ class Recipe(Section):
     teacher: TeacherSettings = Field(default_factory=TeacherSettings)
     data: DataSettings = Field(default_factory=DataSettings)
     cache: CacheSettings = Field(default_factory=CacheSettings)
+    select: SelectSettings = Field(default_factory=SelectSettings)
     imports: ImportSettings = Field(default_factory=ImportSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
     student: StudentSettings = Field(default_factory=StudentSettings)

@@ -14,6 +14,7 @@ _TRAINING = ["student", "lora", "loss", "optimizer", "train", "eval", "log", "ex
 # The tables and keys that each command reads. All of them read `storage`.
 READS = {
     "cache": ["teacher", "data", "cache"],
+    "select": ["select"],
     "import": ["imports", "teacher", "data", "cache"],
     "train": _TRAINING,
     "draft": [
@@ -74,6 +75,7 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
         ("train.rank_timeout", train.workers == 1, "with one worker"),
         ("train.device_memory", command == "rounds", "in rounds, where the teacher shares the device"),
         ("cache.max_tokens", command in ("rounds", "import"), f"on `cachepipe {command}`"),
+        ("select.seed", not recipe.select.max_tokens, "without --max-tokens"),
         ("eval.every", no_eval, "with eval.max_tokens = 0"),
         ("eval.manifest", no_eval, "with eval.max_tokens = 0"),
         ("rounds.eval_prompts", no_eval, "with eval.max_tokens = 0"),

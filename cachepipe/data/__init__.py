@@ -9,7 +9,9 @@ The two halves share the types in `rows.py`, and do not import each other:
 from cachepipe.data.reading.corpus import Corpus, open_corpus
 from cachepipe.data.reading.files import public_name
 from cachepipe.data.reading.messages import chat_fields
+from cachepipe.data.reading.passages import read_passages
 from cachepipe.data.rendering.context import make_renderer
+from cachepipe.data.rendering.markup import markup_pattern
 from cachepipe.data.rendering.renderer import Renderer
 from cachepipe.data.rendering.split import prompt_split_of, split_of
 from cachepipe.data.rendering.template import template_fingerprint
@@ -25,9 +27,11 @@ __all__ = [
     "Tokens",
     "chat_fields",
     "make_renderer",
+    "markup_pattern",
     "open_corpus",
     "prompt_split_of",
     "public_name",
+    "read_passages",
     "split_of",
     "template_fingerprint",
 ]

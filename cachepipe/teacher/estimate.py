@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cachepipe.cache.shard import ROW_OVERHEAD, ShardBuilder, shard_overhead, state_bytes
+from cachepipe.cache.builder import ROW_OVERHEAD, ShardBuilder, shard_overhead, state_bytes
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.documents import Tokenized
 from cachepipe.errors import CachepipeError

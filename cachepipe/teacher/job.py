@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from cachepipe.cache.assets import read_tokenizer
+from cachepipe.cache.builder import state_bytes
 from cachepipe.cache.codec import sparse_codec
 from cachepipe.cache.ledger import Ledger, nothing_kept
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.plan import existing_cache, new_plan, require_same, sparse_codec_for
 from cachepipe.cache.records import CONTEXT_CODEC, SYSTEM_PROMPT_KEY, Identity, Origin, Plan, TeacherShape
-from cachepipe.cache.shard import state_bytes
 from cachepipe.cache.sparse_codecs import MAX_ENTRIES
 from cachepipe.cache.store import open_store
 from cachepipe.cache.store.base import Store

@@ -9,10 +9,10 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
+from cachepipe.cache.builder import state_bytes
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.records import Counts, StatesRecord
-from cachepipe.cache.shard import state_bytes
 from cachepipe.config.data import RenderSettings
 from cachepipe.config.recipe import Changes, Recipe, required
 from cachepipe.config.student import TrainSettings

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cachepipe.cache.shard import ShardBuilder
+from cachepipe.cache.builder import ShardBuilder
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.config.recipe import load_recipe
 from cachepipe.models.backbone import Backbone

@@ -96,7 +96,7 @@ class SourceOpener:
             if file.filesystem.retrying(lambda: is_plain_json_lines(file, source), file.location):
                 return JsonLinesFile(Path(file.path), size, parser, folder, stamp)
         key = stamp, file_format, source.model_dump(exclude={"path", "weight"})
-        return FileToCopy(partial(_read_with_retries, file, source), size, parser, folder, key)
+        return FileToCopy(partial(read_with_retries, file, source), size, parser, folder, key)
 
     def _parser(
         self, source: str, file: str, location: str, names: FieldNames, cells_are_text: bool = False
@@ -142,7 +142,7 @@ def _checked_files(source: SourceSettings, storage: StorageSettings) -> list[Dat
     return files
 
 
-def _read_with_retries(file: DataFile, source: SourceSettings) -> NumberedRows:
+def read_with_retries(file: DataFile, source: SourceSettings) -> NumberedRows:
     """Yield a file's raw rows. After a transient failure, read it again and skip the rows already yielded."""
     cursor = ResumableIterator(lambda start: islice(read_raw_rows(file, source), start, None))
     while numbered_row := file.filesystem.retrying(cursor.next, file.location):

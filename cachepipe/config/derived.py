@@ -1,0 +1,41 @@
+"""Settings of the commands that make a cache from another cache."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+from cachepipe.config.base import Section, TokenCount
+from cachepipe.config.teacher import Seed
+
+_OneOrMany = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class DerivedSettings(Section):
+    """Where a derived cache goes, and how it is written."""
+
+    out: str | None = None
+    """The new cache's folder or URL."""
+    shard_size: ByteSize = Field(default=ByteSize(2**29), gt=0)
+    """The largest size of a shard, such as `"500MB"`."""
+    workers: int | None = Field(default=None, ge=1)
+    """Worker processes: by default one."""
+    publish: str | None = None
+    """A `.json` file to which the finished manifest is copied, or a folder for a copy named after the cache."""
+
+
+class SelectSettings(DerivedSettings):
+    """Which part of a cache `select` copies."""
+
+    sources: _OneOrMany = Field(default=[])
+    """Keep only the documents of these sources, such as `chats.jsonl` or `web-*`."""
+    without: _OneOrMany = Field(default=[])
+    """Files, such as a benchmark's. A document that shares 13 words in a row with one of their rows is dropped."""
+    max_length: int | None = Field(default=None, ge=2, le=2**20)
+    """Cut longer documents to this many tokens."""
+    max_tokens: TokenCount | None = None
+    """Keep a random sample of at most this many tokens, such as `"1B"`. All tokens count, learned or not."""
+    seed: Seed = 0
+    """Seeds that sample."""
