@@ -10,24 +10,39 @@ from cachepipe.errors import CachepipeError, DamagedCacheError, InputError
 from cachepipe.version import VERSION as __version__
 
 if _TYPE_CHECKING:
+    from cachepipe.api.functions import build_cache, export, train
+    from cachepipe.api.results import CacheEstimate, CacheResult, ExportResult, TrainPlan, TrainResult
     from cachepipe.cache.reader import Cache, open_cache
     from cachepipe.documents import Document
     from cachepipe.losses.fused import sparse_kl
+    from cachepipe.student.cache_trainer import CacheTrainer
     from cachepipe.targets import Targets
 
 __all__ = [
     "Cache",
+    "CacheEstimate",
+    "CacheResult",
+    "CacheTrainer",
     "CachepipeError",
     "DamagedCacheError",
     "Document",
+    "ExportResult",
     "InputError",
     "Targets",
+    "TrainPlan",
+    "TrainResult",
     "__version__",
+    "build_cache",
+    "export",
     "open_cache",
     "sparse_kl",
+    "train",
 ]
 
 _HOMES = {
+    **dict.fromkeys(("build_cache", "train", "export"), "api.functions"),
+    **dict.fromkeys(("CacheEstimate", "CacheResult", "ExportResult", "TrainPlan", "TrainResult"), "api.results"),
+    "CacheTrainer": "student.cache_trainer",
     "Cache": "cache.reader",
     "open_cache": "cache.reader",
     "Document": "documents",

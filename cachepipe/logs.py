@@ -22,7 +22,7 @@ def size_text(size: float) -> str:
     return str(tqdm.format_sizeof(size, suffix="B"))
 
 
-class _StderrHandler(logging.Handler):
+class StderrHandler(logging.Handler):
     """Write log records through tqdm, so that they do not break a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -43,14 +43,14 @@ def log_to_stderr(level: int = logging.INFO) -> None:
     logger = logging.getLogger("cachepipe")
     logger.setLevel(level)
     logger.propagate = False
-    if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
-        logger.addHandler(_StderrHandler())
+    if not any(isinstance(handler, StderrHandler) for handler in logger.handlers):
+        logger.addHandler(StderrHandler())
 
 
 def progress(name: str, *, total: int | None, unit: str = "tok", initial: int = 0, show: bool = True) -> "tqdm[Any]":
     """Return a progress bar on stderr.
 
-    It is redrawn at most every 30 seconds when stderr is not a terminal, to keep log files short. It is hidden if
+    It is redrawn at most every 30 seconds outside a terminal or a notebook, to keep log files short. It is hidden if
     `show` is false or the log level is above INFO.
     """
     return tqdm(
@@ -60,7 +60,7 @@ def progress(name: str, *, total: int | None, unit: str = "tok", initial: int = 
         unit=unit,
         unit_scale=unit not in ("step", "row", "tensor", "unit"),
         smoothing=0.1,
-        mininterval=0.2 if sys.stderr.isatty() else 30,
+        mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30,
         maxinterval=60,
         disable=not (show and logging.getLogger("cachepipe").isEnabledFor(logging.INFO)),
     )

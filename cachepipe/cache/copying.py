@@ -4,14 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from cachepipe.cache import codec
 from cachepipe.cache.builder import StoredDocument, encode_document
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.reader import Entry, empty_states, load_packed
 from cachepipe.cache.shard import Reading
 from cachepipe.cache.states import ROW_SUFFIXES
 from cachepipe.cache.store.local import LocalStore
-from cachepipe.cache.table import EncodedDocument
 from cachepipe.documents import Document
 from cachepipe.targets import SparseTargets
 
@@ -52,9 +50,3 @@ def read_stored(entry: Entry, max_length: int | None = None) -> StoredDocument |
         for suffix in tensors.keys() & ROW_SUFFIXES:
             tensors[suffix] = tensors[suffix][: loss_tokens if name == "targets" else max_length].clone()
     return StoredDocument(encoded, states)
-
-
-def own_tokens(encoded: EncodedDocument, *, has_context: bool) -> bytes:
-    """Return the frame of a document's own tokens, without any that only its teacher read."""
-    frame: bytes = encoded["tokens"]
-    return codec.split_context(frame)[0] if has_context else frame

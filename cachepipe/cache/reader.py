@@ -135,7 +135,7 @@ def load_packed(
     encoded = list(map_ahead(read, range(len(entries)), threads))
     targets: SparseTargets | StoredTargets | None = None
     try:
-        input_ids, loss_mask = _decode_tokens(entries, encoded)
+        input_ids, loss_mask = decode_documents(entries, encoded)
         if with_targets and record.sparse:
             frames = [each["targets"] for each in encoded]
             targets = codec.sparse_codec(record).decode(frames, [entry.loss_tokens for entry in entries], record)
@@ -151,7 +151,7 @@ def load_packed(
     return Packed(input_ids, loss_mask, [each["source"] for each in encoded], targets, hidden)
 
 
-def _decode_tokens(entries: Sequence[Entry], encoded: Sequence[EncodedDocument]) -> tuple[Tensor, Tensor]:
+def decode_documents(entries: Sequence[Entry], encoded: Sequence[EncodedDocument]) -> tuple[Tensor, Tensor]:
     """Decode the documents' ids [T] and loss masks [T], and check them against the index and the vocabulary."""
     lengths = [entry.tokens for entry in entries]
     frames = [each["tokens"] for each in encoded]
@@ -214,7 +214,7 @@ class Cache:
 
     def __init__(self, ledger: Ledger) -> None:
         self._starts = [0, *accumulate(ledger.require_manifest().unit_documents)]
-        self._reader = UnitReader(ledger)
+        self.ledger, self._reader = ledger, UnitReader(ledger)
         self._cached_entries = lru_cache(_OPEN_UNITS)(self._reader.entries)
 
     def __len__(self) -> int:
@@ -240,20 +240,25 @@ class Cache:
             for entry in self._reader.entries(unit) or []:
                 yield entry.load()
 
+    @property
+    def location(self) -> str:
+        """The cache's folder or URL."""
+        return self.ledger.store.location
+
     def lm_head(self) -> LMHead:
         """Read the teacher's output layer, from a cache that was made with --hidden or --exact."""
-        return read_lm_head(self._reader.ledger)
+        return read_lm_head(self.ledger)
 
     def embeddings(self) -> Tensor:
         """Read the teacher's input embeddings [V, H], from a cache that was made with --hidden."""
-        return read_embeddings(self._reader.ledger)
+        return read_embeddings(self.ledger)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without the open shards, so that a DataLoader's worker opens its own."""
-        return Cache, (self._reader.ledger,)
+        return Cache, (self.ledger,)
 
     def __repr__(self) -> str:
-        return f"<Cache of {len(self)} documents at {self._reader.ledger.store.location}>"
+        return f"<Cache of {len(self)} documents at {self.location}>"
 
 
 def open_cache(manifest: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Cache:

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import cachepipe
 from cachepipe.cli.options import (
     Outcome,
     data_flags,
     dry_run_flags,
     engine_flags,
     manifest_argument,
-    require_dry_run,
     setting,
     table,
     teacher_flag,
+    with_keywords,
     with_recipe,
 )
 from cachepipe.errors import InputError, import_extra
@@ -41,6 +42,9 @@ if TYPE_CHECKING:
 @setting("--exact", "cache.exact", "Store the lm_head's input, which gives the whole distribution.", is_flag=True)
 @setting("--tokens-only", "cache.tokens_only", "Store the documents without running the teacher.", is_flag=True)
 @setting("--like", "cache.like", "Score the documents of this cache instead of --data.", metavar="MANIFEST")
+@setting(
+    "--reuse", "cache.reuse", "Copy the documents that this older cache has, and score the rest.", metavar="MANIFEST"
+)
 @setting("--hidden", "cache.hidden", "Hidden states to store, such as embed,1,9,final.", metavar="LAYERS")
 @setting("--for-draft", "cache.for_draft", "Also store the compact states that `draft` reads.", is_flag=True)
 @setting("--workers", "cache.workers", "Processes on this node. [one for each GPU]", type=int)
@@ -51,25 +55,20 @@ if TYPE_CHECKING:
 @setting("--node-rank", "cache.node_rank", "This node's rank, from 0.", type=int)
 @setting("--publish", "cache.publish", "Copy the finished manifest to this file or folder.", metavar="PATH")
 @dry_run_flags("Estimate tokens, size and time from a sample, and write no cache.")
-@with_recipe
-def cache(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome:
+@with_keywords
+def cache(**keywords: Any) -> Outcome:
     """Run the teacher over the data and write a cache. Running it again resumes.
 
     \b
     Examples:
       cachepipe cache --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data chats.jsonl --out caches/chats
       cachepipe cache --teacher Qwen/Qwen3-32B --engine vllm --data chats.jsonl --out caches/chats
+      cachepipe cache --teacher Qwen/Qwen3-8B --data old.jsonl --data new.jsonl --reuse caches/old --out caches/both
       cachepipe cache --recipe pipelines/quickstart.toml --data chats.jsonl --dry-run
     """
-    from cachepipe.teacher.estimate import estimate
-    from cachepipe.teacher.job import prepare
-    from cachepipe.teacher.run import build_cache
-
-    require_dry_run(dry_run, gpus)
-    if not dry_run:
-        result = build_cache(recipe)
+    result = cachepipe.build_cache(**keywords).to_dict()
+    if not keywords["dry_run"]:
         return Outcome(result, table({"cache": result["location"], **count_rows(result)}))
-    result = estimate(prepare(recipe, gpus), gpus)
     scope = "the whole source" if result["rows"] else "only these rows, since the source's length is not known"
     free = result["free_bytes"]
     rows = {

@@ -5,8 +5,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cachepipe.cli.options import Outcome, require_dry_run, setting, with_recipe
-from cachepipe.cli.runs import cache_flags, length_flags, manifests_flag, out_flag, planned, run_flags, trained
+from cachepipe.cli.options import Outcome, setting, with_recipe
+from cachepipe.cli.runs import (
+    cache_flags,
+    length_flags,
+    manifests_flag,
+    out_flag,
+    planned,
+    run_flags,
+    trained,
+    with_page,
+)
 from cachepipe.logs import printable
 
 if TYPE_CHECKING:
@@ -33,13 +42,14 @@ def draft(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
       cachepipe cache --teacher Qwen/Qwen3-8B --data answers.jsonl --for-draft --out caches/answers
       cachepipe draft --manifest caches/answers --epochs 5 --out runs/draft
     """
+    from cachepipe.api.functions import require_dry_run
     from cachepipe.draft.run import prepare, train_draft
     from cachepipe.training.dry_run import dry_run as plan
 
     require_dry_run(dry_run, gpus)
     if dry_run:
         return planned(plan(prepare(recipe, dry_run=True), gpus), "draft")
-    if (outcome := trained(train_draft(recipe))) is None:
+    if (outcome := trained(with_page(train_draft(recipe)))) is None:
         return None
     vllm, sglang = (printable(outcome.fields["serve"][engine]) for engine in ("vllm", "sglang"))
     return replace(outcome, text=f"{outcome.text}\n\nServe it with one of:\n  {vllm}\n  {sglang}")

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -11,10 +10,8 @@ from typing import Any
 
 import click
 
-from cachepipe.errors import InputError
 from cachepipe.logs import printable
 
-log = logging.getLogger(__name__)
 _TYPED = "cachepipe.typed"
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -65,23 +62,13 @@ def dry_run_flags(description: str) -> Decorator:
     )
 
 
-def require_dry_run(dry_run: bool, gpus: int | None) -> None:
-    if gpus and not dry_run:
-        raise InputError("--gpus is only for --dry-run. A run uses every GPU that it sees; --workers N uses fewer.")
-
-
 def with_recipe(command: Callable[..., Outcome | None]) -> Callable[..., None]:
     """Add `--recipe`, `--set` and `--json` to a command, load its recipe, and print the `Outcome` that it returns.
 
     The command is called with the recipe, and then by keyword with those of its parameters that are not a `setting`.
     """
 
-    @click.option("--recipe", "recipe_file", metavar="FILE", help="A TOML recipe. Flags override it.")
-    @click.option(
-        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting, such as storage.local_size=50GB."
-    )
-    @click.option("--fallback", "fallbacks", multiple=True, hidden=True)  # the Makefile's defaults
-    @json_flag
+    @_recipe_flags
     @functools.wraps(command)
     def run(
         recipe_file: str | None,
@@ -91,7 +78,7 @@ def with_recipe(command: Callable[..., Outcome | None]) -> Callable[..., None]:
         **arguments: Any,
     ) -> None:
         from cachepipe.config.recipe import load_recipe, parse_assignment
-        from cachepipe.config.unused import unused_settings
+        from cachepipe.config.unused import warn_of_unused
 
         flags = {
             name.replace("__", "."): list(value) if isinstance(value, tuple) else value
@@ -103,10 +90,41 @@ def with_recipe(command: Callable[..., Outcome | None]) -> Callable[..., None]:
         typed = context.meta[_TYPED] = [*flags, *(parse_assignment(text)[0] for text in assignments)]
         name = str(context.command.name)
         name += " --teacher" if name == "sample" and "teacher.model" in flags else ""
-        for warning in unused_settings(name, recipe, typed):
-            log.warning("%s", warning)
+        warn_of_unused(name, recipe, typed)
         with redirect_stdout(sys.stderr):  # keep what libraries print out of the result
             outcome = command(recipe, **{name: value for name, value in arguments.items() if "__" not in name})
+        show(outcome, as_json=as_json)
+
+    return run
+
+
+def with_keywords(command: Callable[..., Outcome | None]) -> Callable[..., None]:
+    """Like `with_recipe`, for a command that calls a function of the API.
+
+    The command is called with that function's keywords: the flags that were given, `recipe` and `settings`.
+    """
+
+    @_recipe_flags
+    @functools.wraps(command)
+    def run(
+        recipe_file: str | None,
+        assignments: tuple[str, ...],
+        fallbacks: tuple[str, ...],
+        as_json: bool,
+        **arguments: Any,
+    ) -> None:
+        from cachepipe.api.keywords import Assignments
+        from cachepipe.config.recipe import parse_assignment
+
+        keywords = {
+            parameter.opts[0].removeprefix("--").replace("-", "_"): arguments[parameter.name]
+            for parameter in click.get_current_context().command.params
+            if parameter.name in arguments and arguments[parameter.name] not in (None, ())
+        }
+        settings = Assignments(map(parse_assignment, assignments))
+        settings.fallbacks = dict(map(parse_assignment, fallbacks))
+        with redirect_stdout(sys.stderr):
+            outcome = command(**keywords, recipe=recipe_file, settings=settings)
         show(outcome, as_json=as_json)
 
     return run
@@ -140,6 +158,14 @@ def table(rows: dict[str, object]) -> str:
 
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout, and nothing else.")
+_recipe_flags = stacked(
+    click.option("--recipe", "recipe_file", metavar="FILE", help="A TOML recipe. Flags override it."),
+    click.option(
+        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting, such as storage.local_size=50GB."
+    ),
+    click.option("--fallback", "fallbacks", multiple=True, hidden=True),  # the Makefile's defaults
+    json_flag,
+)
 manifest_argument = click.argument("manifest")
 student_flag = setting("--student", "student.model", "A Hub id or a folder.", metavar="MODEL")
 teacher_flag = setting("--teacher", "teacher.model", "A Hub id or a folder.", metavar="MODEL")

@@ -79,13 +79,17 @@ def planned(plan: dict[str, Any], model: str) -> Outcome:
     return Outcome(plan, table(rows))
 
 
-def trained(result: dict[str, Any] | None) -> Outcome | None:
-    """Write a finished run's page, and describe the run. Ranks above 0 have no result, and print nothing."""
+def with_page(result: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Write a finished run's page, and add its path to the result."""
     from cachepipe.report.run_page import write_run_page
 
+    return result and result | {"report": write_run_page(result)}
+
+
+def trained(result: dict[str, Any] | None) -> Outcome | None:
+    """Describe a finished run. Ranks above 0 have no result, and print nothing."""
     if result is None:
         return None
-    result["report"] = write_run_page(result)
     rows: dict[str, object] = {"steps": f"{result['steps']:,} ({result['tokens']:,} tokens)"}
     before, after = result["eval_before"], result["eval_after"]
     for name, label in metric_labels(after).items() if after else ():

@@ -1,21 +1,22 @@
 """The commands that train, sample and export students."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
+import cachepipe
 from cachepipe.cli.options import (
     Outcome,
     data_flags,
     engine_flags,
-    require_dry_run,
     setting,
     stacked,
     student_flag,
     table,
     teacher_flag,
     typed_keys,
+    with_keywords,
     with_recipe,
 )
 from cachepipe.cli.runs import (
@@ -26,6 +27,7 @@ from cachepipe.cli.runs import (
     planned,
     run_flags,
     trained,
+    with_page,
 )
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
@@ -53,8 +55,8 @@ _student_flags = stacked(
 @length_flags
 @_student_flags
 @cache_flags
-@with_recipe
-def train(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
+@with_keywords
+def train(**keywords: Any) -> Outcome | None:
     """Train a student from a cache, with no teacher and no source data. Running it again resumes.
 
     \b
@@ -63,15 +65,9 @@ def train(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
       cachepipe train --manifest caches/chats --student ./teacher --keep-layers 0,2,4,6 --steps 500 --out runs/pruned
       cachepipe train --recipe pipelines/one-node.toml --dry-run --gpus 8
     """
-    from cachepipe.exports.formats import require_exportable
-    from cachepipe.student.run import prepare, train_student
-    from cachepipe.training.dry_run import dry_run as plan
-
-    require_dry_run(dry_run, gpus)
-    require_exportable(recipe)
-    if dry_run:
-        return planned(plan(prepare(recipe, dry_run=True), gpus), "student")
-    return trained(train_student(recipe))
+    if (result := cachepipe.train(**keywords)) is None:
+        return None
+    return planned(result.to_dict(), "student") if keywords["dry_run"] else trained(result.to_dict())
 
 
 @click.command()
@@ -95,8 +91,8 @@ def train(recipe: "Recipe", dry_run: bool, gpus: int | None) -> Outcome | None:
     "By default the one that the student was published in. The last two are for GGUF.",
     metavar="[bf16|fp16|fp32|q8_0|q4_0]",
 )
-@with_recipe
-def export(recipe: "Recipe", run: str) -> Outcome:
+@with_keywords
+def export(**keywords: Any) -> Outcome:
     """Make a model to serve from a run, also from one that was stopped or that failed.
 
     \b
@@ -104,9 +100,7 @@ def export(recipe: "Recipe", run: str) -> Outcome:
       cachepipe export runs/chats --out models/chats
       cachepipe export runs/chats --checkpoint best --format gguf --dtype q8_0 --out models/chats.gguf
     """
-    from cachepipe.exports.run import export_run
-
-    result = export_run(run, recipe)
+    result = cachepipe.export(**keywords).to_dict()
     rows = {
         "model": result["model"],
         "from": result["checkpoint"] + ("" if result["step"] is None else f", after step {result['step']:,}"),
@@ -184,7 +178,7 @@ def rounds(recipe: "Recipe") -> Outcome | None:
     from cachepipe.on_policy.run import run_rounds
 
     require_exportable(recipe)
-    return trained(run_rounds(recipe))
+    return trained(with_page(run_rounds(recipe)))
 
 
 def _with_typed_engine(recipe: "Recipe") -> "Recipe":

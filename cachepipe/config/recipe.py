@@ -67,24 +67,34 @@ def load_recipe(
     assignments: Sequence[str] = (),
     fallbacks: Sequence[str] = (),
 ) -> Recipe:
+    """`merge_recipe`, with the `assignments` and `fallbacks` as a command line has them: "section.key=value"."""
+    return merge_recipe(path, flags or {}, *(dict(map(parse_assignment, each)) for each in (assignments, fallbacks)))
+
+
+def merge_recipe(
+    path: str | Path | None,
+    flags: Mapping[str, object],
+    assignments: Mapping[str, object],
+    fallbacks: Mapping[str, object] | None = None,
+) -> Recipe:
     """Merge the settings and validate them. Raises an `InputError` with a line for each wrong one.
 
     From the lowest priority to the highest, they come from:
 
-    - `fallbacks`: "section.key=value" strings, used only for keys that nothing else sets
+    - `fallbacks`: a map from "section.key" to a value, used only for keys that nothing else sets
     - `path`: a TOML file
-    - `flags`: a map from "section.key" to a value
-    - `assignments`: the "section.key=value" strings of `--set`
+    - `flags`: a map like the first
+    - `assignments`: another, from `--set`
     """
     tree = _read_toml(Path(path)) if path else {}
-    for overrides in (dict(flags or {}), dict(map(parse_assignment, assignments))):
+    for overrides in (flags, assignments):
         # The ways to give a run's length exclude each other, so giving one here clears earlier values of all.
         if any(f"train.{key}" in overrides for key in LENGTHS):
             for key in LENGTHS:
                 _assign(tree, f"train.{key}", None)
         for key, value in overrides.items():
             _assign(tree, key, value)
-    for key, value in map(parse_assignment, fallbacks):
+    for key, value in (fallbacks or {}).items():
         _assign(tree, key, value, overwrite=False)
     try:
         return Recipe.model_validate(tree)

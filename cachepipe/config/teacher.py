@@ -153,6 +153,8 @@ class CacheSettings(Section):
     """Store the documents without running a teacher."""
     like: str | None = None
     """A cache whose tokens, masks, splits and units are scored instead of source data."""
+    reuse: str | None = None
+    """An older cache of the same teacher and targets. Its documents are copied, and only the rest are scored."""
     hidden: HiddenLayers = Field(default=[])
     """Hidden states to store: `embed`, a block's number, `final`."""
     hidden_dtype: HiddenDtype = "bf16"

@@ -3,12 +3,14 @@
 They are warned about and not refused, so that a command that runs in one release runs in the next.
 """
 
+import logging
 from collections.abc import Collection, Iterator
 
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import MODEL_CHANGES, LogSettings
 from cachepipe.config.teacher import ENGINE_KEYS, ModelSettings
 
+log = logging.getLogger(__name__)
 _STUDENT = [f"student.{key}" for key in (*ModelSettings.model_fields, *MODEL_CHANGES)]
 _TRAINING = ["student", "lora", "loss", "optimizer", "train", "eval", "log", "export.format", "export.dtype"]
 # The tables and keys that each command reads. All of them read `storage`.
@@ -31,6 +33,11 @@ READS = {
     "sample --teacher": ["teacher", "data", "sample"],
     "rounds": [*_TRAINING, "teacher", "data", "cache", "sample", "rounds"],
 }
+
+
+def warn_of_unused(command: str, recipe: Recipe, typed: Collection[str]) -> None:
+    for warning in unused_settings(command, recipe, typed):
+        log.warning("%s", warning)
 
 
 def unused_settings(command: str, recipe: Recipe, typed: Collection[str]) -> Iterator[str]:

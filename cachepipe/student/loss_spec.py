@@ -10,6 +10,8 @@ from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import LossSettings
 from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
+from cachepipe.losses.chunked import Term
+from cachepipe.targets import Targets
 from cachepipe.training.data import REPEATED_TAIL_WEIGHT, SEVERAL_PASSES
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,10 @@ class LossSpec:
     ce_weight: float
     layer_pairs: tuple[LayerPair, ...] = ()
     exact_width: int | None = None  # of the teacher's states, if its targets are exact
+
+
+def distillation_term(targets: Targets, loss: LossSettings, divergence: str, weight: float = 1.0) -> Term:
+    return Term(targets, weight, divergence, loss.teacher_share(divergence), loss.control_variate, loss.tail_weight)
 
 
 def resolve_loss(

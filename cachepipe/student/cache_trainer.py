@@ -1,0 +1,182 @@
+"""`CacheTrainer`: a `transformers.Trainer` that learns from a cache, with the fused loss."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Trainer
+
+from cachepipe.cache.assets import read_tokenizer
+from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.reader import Cache
+from cachepipe.cache.splits import CacheSplit
+from cachepipe.config.recipe import merge_recipe
+from cachepipe.data import template_fingerprint
+from cachepipe.divergences import DivergenceName
+from cachepipe.documents import Document, Split
+from cachepipe.errors import InputError
+from cachepipe.models.introspection import lm_head_layer, position_limit, require_positions
+from cachepipe.models.loading import load_tokenizer
+from cachepipe.models.vocabulary import require_same_ids
+from cachepipe.student.lm_head_loss import IGNORED, LMHeadLoss
+from cachepipe.student.loss_spec import resolve_cached_loss, with_tail_weight
+from cachepipe.targets import Targets
+from cachepipe.training.sampler import no_training_documents
+
+log = logging.getLogger(__name__)
+_LOSS_KEYS = ("divergence", "ce_weight", "temperature", "beta", "skew", "control_variate", "tail_weight")
+_NEED_LOGITS = ("compute_metrics", "compute_loss_func", "preprocess_logits_for_metrics")
+
+
+class CacheTrainer(Trainer):
+    """A `transformers.Trainer` whose loss is that of `cachepipe train`: a mean over all loss tokens of a step.
+
+    `train_dataset` is a `Cache`, of which the train split is used. Its held-out documents are the default
+    `eval_dataset`. Any other data set of `Document`s is used whole.
+
+    `loss`, `ce_weight` and `temperature` are the flags of `train`, and `settings` takes other keys of `[loss]`. All
+    else goes to `Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        loss: DivergenceName | None = None,
+        ce_weight: float | None = None,
+        temperature: float | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **trainer_arguments: Any,
+    ) -> None:
+        for name in (*_NEED_LOGITS, "data_collator"):
+            if trainer_arguments.pop(name, None) is not None:
+                raise InputError(f"CacheTrainer makes its own batches and loss, and no logits. Leave {name} out.")
+        for key in (settings or {}).keys() - {f"loss.{name}" for name in _LOSS_KEYS}:
+            raise InputError(
+                f"CacheTrainer does not use {key}. Of a recipe it takes loss.{', loss.'.join(_LOSS_KEYS)}."
+            )
+        flags = {"loss.divergence": loss, "loss.ce_weight": ce_weight, "loss.temperature": temperature}
+        recipe = merge_recipe(None, {key: value for key, value in flags.items() if value is not None}, settings or {})
+        train_split = _split(train_dataset, "train")
+        if eval_dataset is None and isinstance(train_dataset, Cache):
+            eval_dataset = CacheSplit(train_dataset.ledger, "eval") or None
+        datasets = {"train_dataset": train_split, "eval_dataset": _split(eval_dataset, "eval")}
+        super().__init__(model, args, data_collator=collate, **datasets, **trainer_arguments)
+        self._refuse_arguments()
+        self.model_accepts_loss_kwargs = True  # so that `Trainer` counts a step's loss tokens, and divides by nothing
+
+        ledgers = [each.ledger for each in _flat(datasets) if isinstance(each, CacheSplit)]
+        if isinstance(train_split, CacheSplit):
+            resolve_cached_loss([train_split.ledger], recipe.loss)
+            epochs = int(self.args.num_train_epochs) if self.args.max_steps <= 0 else None
+            recipe = with_tail_weight(recipe.updated({"train": {"epochs": epochs}}), [train_split.ledger])
+        self._check_caches(list({ledger.plan.id: ledger for ledger in ledgers}.values()))
+        self._lm_head_loss = LMHeadLoss(recipe.loss)
+        self._eval_sums: list[Tensor] = []
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Return the batch's share of the step's mean loss. There are no outputs beside it."""
+        total = self._lm_head_loss(model, self._lm_head(), inputs, by_document=False).sum()
+        if num_items_in_batch is None:
+            loss = total / inputs["labels"].ne(IGNORED).sum().clamp(min=1)
+        else:  # the number of ranks undoes their averaging of the gradients
+            ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+            loss = total * ranks / num_items_in_batch.clamp(min=1).to(total.device)
+        return (loss, {"loss": loss}) if return_outputs else loss
+
+    @torch.no_grad()
+    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
+        """Note each document's summed loss and its loss tokens, for `evaluation_loop`."""
+        inputs = self._prepare_inputs(inputs)
+        with self.compute_loss_context_manager():
+            losses = self._lm_head_loss(model, self._lm_head(), inputs, by_document=True)
+        sums = torch.stack([losses.to(self.args.device), inputs["labels"].ne(IGNORED).sum(1)], 1)
+        self._eval_sums.append(self.accelerator.gather_for_metrics(sums).cpu().double().sum(0))
+        return None, None, None
+
+    def evaluation_loop(self, *arguments: Any, metric_key_prefix: str = "eval", **keywords: Any) -> Any:
+        """Give `eval_loss` as a mean over loss tokens. `Trainer`'s mean over batches would depend on their size."""
+        self._eval_sums = [torch.zeros(2, dtype=torch.float64)]
+        output = super().evaluation_loop(*arguments, **keywords | {"metric_key_prefix": metric_key_prefix})
+        total, tokens = torch.stack(self._eval_sums).sum(0)
+        return output._replace(metrics={f"{metric_key_prefix}_loss": float(total / tokens), **(output.metrics or {})})
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        return super().get_eval_dataloader(_split(eval_dataset, "eval"))
+
+    def _lm_head(self) -> nn.Linear:
+        return lm_head_layer(self.accelerator.unwrap_model(self.model))
+
+    def _refuse_arguments(self) -> None:
+        if self.args.label_smoothing_factor:
+            raise InputError("The teacher's targets take the place of label_smoothing_factor. Leave it out.")
+        if self.args.n_gpu > 1:
+            raise InputError("For several GPUs, start the script with torchrun. CacheTrainer has no DataParallel.")
+        if getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
+            raise InputError("CacheTrainer needs whole documents and a whole lm_head, so use data parallelism alone.")
+
+    def _check_caches(self, ledgers: Sequence[Ledger]) -> None:
+        """Refuse a model whose ids mean other tokens than the caches', and warn of another chat template."""
+        name = getattr(self.model, "name_or_path", "")
+        tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
+        if tokenizer is None and name and ledgers:
+            with suppress(InputError):
+                tokenizer = load_tokenizer(name, role="student")
+        if ledgers and (tokenizer is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder)):
+            log.warning("Give processing_class=tokenizer, or nothing checks that the model has the cache's token ids.")
+            tokenizer = None
+        for ledger in ledgers:
+            identity, counts, name = ledger.plan.identity, ledger.require_manifest().counts, name or "The model"
+            require_positions(position_limit(self.model), counts.longest_document, name)
+            if tokenizer is None:
+                continue
+            cached, size = read_tokenizer(ledger).get_vocab(), identity.targets.vocab_size
+            require_same_ids(cached, tokenizer.get_vocab(), vocab_size=size, name=name, role="student")
+            has_prompts = counts.tokens - counts.loss_tokens > counts.documents
+            if has_prompts and identity.template not in (None, template_fingerprint(tokenizer)):
+                log.warning(
+                    "The cache's chats are in the template of %s. Save that with the student.", identity.tokenizer.name
+                )
+
+
+def collate(documents: Sequence[Document]) -> dict[str, Any]:
+    """Pad documents on the right into `input_ids` and `labels` [B, T]. `targets` has a row for each label, in order."""
+    if not all(isinstance(document, Document) for document in documents):
+        raise InputError("CacheTrainer's data must be a cache from cachepipe.open_cache, or documents of one.")
+    labels = [document.input_ids.where(document.loss_mask, IGNORED) for document in documents]
+    targets = [document.targets for document in documents if document.targets is not None]
+    if 0 < len(targets) < len(documents):
+        raise InputError("Documents with targets and without cannot share a batch. Mix them with `cachepipe train`.")
+    return {
+        "input_ids": pad_sequence([document.input_ids for document in documents], batch_first=True),
+        "attention_mask": pad_sequence([torch.ones_like(each) for each in labels], batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
+        "targets": Targets.cat(targets) if targets else None,
+    }
+
+
+def _split(dataset: Any, split: Split) -> Any:
+    """Replace a `Cache`, or those in a dict, with one split of it."""
+    if isinstance(dataset, dict):
+        return {name: _split(each, split) for name, each in dataset.items()}
+    if not isinstance(dataset, Cache):
+        return dataset
+    if chosen := CacheSplit(dataset.ledger, split):
+        return chosen
+    if split == "train":
+        raise no_training_documents(dataset.ledger)
+    raise InputError(f"{dataset.location} holds no document out. To evaluate on all of them, give list(cache).")
+
+
+def _flat(datasets: Mapping[str, Any]) -> Iterator[Any]:
+    for each in datasets.values():
+        yield from _flat(each) if isinstance(each, dict) else [each]
