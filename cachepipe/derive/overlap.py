@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from cachepipe.cache.ledger import Ledger
 from cachepipe.config.storage import StorageSettings
-from cachepipe.data import Tokens, markup_pattern, public_name, read_passages
+from cachepipe.data import markup_pattern, public_name, read_passages
 from cachepipe.errors import InputError
 from cachepipe.student.tokenizer import cached_tokenizer
 
@@ -80,9 +80,8 @@ class PhraseIndex:
         for path in paths:
             digest, first = xxhash.xxh3_128(), len(words)
             for passage in read_passages(path, storage):
-                text = reader.texts([passage.content.input_ids])[0] if isinstance(passage.content, Tokens) else None
                 others = (each for each in map(reader.words, passage.others) if len(each) >= PHRASE_WORDS)
-                for row in filter(None, (reader.words(str(passage.content) if text is None else text), *others)):
+                for row in filter(None, (reader.words(passage.content), *others)):
                     words.extend([self._numbers.setdefault(word, len(self._numbers) + 1) for word in row])
                     digest.update(f"{' '.join(row)}\n".encode())
                     ends.append(len(words))

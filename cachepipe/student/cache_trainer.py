@@ -103,12 +103,16 @@ class CacheTrainer(Trainer):
         self._eval_sums.append(self.accelerator.gather_for_metrics(sums).cpu().double().sum(0))
         return None, None, None
 
-    def evaluation_loop(self, *arguments: Any, metric_key_prefix: str = "eval", **keywords: Any) -> Any:
+    def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """Give `eval_loss` as a mean over loss tokens. `Trainer`'s mean over batches would depend on their size."""
         self._eval_sums = [torch.zeros(2, dtype=torch.float64)]
-        output = super().evaluation_loop(*arguments, **keywords | {"metric_key_prefix": metric_key_prefix})
+        output = super().evaluation_loop(*arguments, **keywords)
+        if self.model_wrapped is self.model and not (self.is_in_train or self.is_fsdp_enabled):
+            # With this mark, a later `train` would not wrap the model for DDP, and each rank would train on its own.
+            vars(self.model).pop("_is_accelerate_prepared", None)
         total, tokens = torch.stack(self._eval_sums).sum(0)
-        return output._replace(metrics={f"{metric_key_prefix}_loss": float(total / tokens), **(output.metrics or {})})
+        name = f"{keywords.get('metric_key_prefix', 'eval')}_loss"
+        return output._replace(metrics={name: float(total / tokens), **(output.metrics or {})})
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         return super().get_eval_dataloader(_split(eval_dataset, "eval"))

@@ -37,7 +37,7 @@ def open_reused(recipe: Recipe, store: Store, existing: Ledger | None) -> Ledger
 
 def with_codecs_of(cache: CacheSettings, older: Identity) -> CacheSettings:
     """Fill in the codecs that the settings leave open with those of an older cache."""
-    codecs = {"hidden_dtype": record.codec.removesuffix("/1") for record in older.hidden.values()}
+    codecs = _hidden_dtype(older)
     if cache.exact and older.targets.kind == "exact":
         codecs["exact_dtype"] = str(older.targets.codec).removesuffix("/1")
     elif older.targets.sparse and not cache.exact:
@@ -74,13 +74,19 @@ def _what_decides_targets(identity: Identity) -> dict[str, Any]:
     cache |= {"seed": identity.seed} if targets.kind == "sample" else {}
     cache |= {"exact_dtype": str(targets.codec).removesuffix("/1")} if cache["exact"] else {}
     cache |= {"temperature": targets.temperature, "hidden": sorted(identity.hidden) or None}
-    cache |= {"hidden_dtype": record.codec.removesuffix("/1") for record in identity.hidden.values()}
+    cache |= _hidden_dtype(identity)
     return {
         "teacher": fields["teacher"],
         "tokenizer": fields["tokenizer"],
         "cache": cache,
         "vocab_size": targets.vocab_size,
     }
+
+
+def _hidden_dtype(identity: Identity) -> dict[str, str]:
+    """Return that setting, if there are hidden states. All layers have one codec."""
+    record = next(iter(identity.hidden.values()), None)
+    return {"hidden_dtype": record.codec.removesuffix("/1")} if record else {}
 
 
 def _same_statistics(one: Ledger, other: Ledger) -> bool:

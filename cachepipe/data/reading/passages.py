@@ -11,7 +11,7 @@ from cachepipe.data.reading.files import find_files
 from cachepipe.data.reading.parser import read_content
 from cachepipe.data.reading.raw_rows import BadRowError
 from cachepipe.data.reading.sources import format_of, read_with_retries
-from cachepipe.data.rows import Chat, Text, Tokens
+from cachepipe.data.rows import Chat, Text
 from cachepipe.errors import InputError
 
 _LABELS = ("id", "idx", "role", "from", "type")  # keys whose values say what a thing is, and are not its text
@@ -22,7 +22,7 @@ class Passage:
     """One row's text. `others` are its fields that are not part of `content`, such as a worked solution."""
 
     location: str  # such as "test.jsonl:3"
-    content: str | Tokens
+    content: str
     others: list[str]
 
 
@@ -36,18 +36,14 @@ def read_passages(path: str, storage: StorageSettings) -> Iterator[Passage]:
             if isinstance(raw_row, BadRowError):
                 raise InputError(f"{location}: {raw_row}.")
             texts = list(_texts(raw_row))
-            content: str | Tokens = "\n".join(texts)
+            content = "\n".join(texts)
             with suppress(BadRowError):
                 match read_content(raw_row, FieldNames(), cells_are_text=cells_are_text):
                     case Text(text):
                         content = text
                     case Chat(messages):
                         content = "\n".join(text for each in messages for text in (each.reasoning, each.content))
-                    case Tokens() as tokens:
-                        content = tokens
-            yield Passage(
-                location, content, [text for text in texts if isinstance(content, Tokens) or text not in content]
-            )
+            yield Passage(location, content, [text for text in texts if text not in content])
 
 
 def _texts(value: Any) -> Iterator[str]:
