@@ -10,6 +10,7 @@ from cachepipe.config.teacher import ModelSettings, Seed
 from cachepipe.divergences import DivergenceName
 
 FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS = 8, 64  # the range of train.shuffle_units where it is not set
+LONG_RUN_EVAL_EVERY = 500  # the most that eval.every is where it is not set
 LENGTHS = ("steps", "epochs", "max_tokens")  # the ways to give a run's length
 MODEL_CHANGES = ("random_init", "keep_layers", "grow_to", "reset_layers", "quantize", "group_size")
 
@@ -222,8 +223,8 @@ class TrainSettings(Section):
 class EvalSettings(Section):
     """Held-out evaluation during training."""
 
-    every: int = Field(default=500, ge=0)
-    """Steps between evaluations; with 0, only at the start and the end."""
+    every: int | None = Field(default=None, ge=0)
+    """Steps between evaluations: by default 500, and fewer in a short run. With 0, only at the start and the end."""
     max_tokens: int = Field(default=65536, ge=0)
     """Take whole documents up to this many loss tokens; 0 turns evaluation off."""
     manifest: str | None = None

@@ -64,6 +64,7 @@ class ChunkedLoss:
 
     `needs` says which gradients to make: of the hidden states, the lm_head's weight, and its bias. With
     `count_agreement`, it also counts for each term the rows where the student's best token is that of the targets.
+    With `by_row`, it also keeps each row's part of the sums and of those counts, as [terms, N].
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class ChunkedLoss:
         *,
         needs: Sequence[bool] = (False, False, False),
         count_agreement: bool = False,
+        by_row: bool = False,
     ) -> None:
         self.device, self.dtype = hidden.device, matmul_dtype(hidden, lm_head)
         self.hidden = hidden.detach().to(self.dtype)
@@ -82,6 +84,8 @@ class ChunkedLoss:
         self.count_agreement, self.wants_gradient = count_agreement, any(needs)
         self.sums = torch.zeros(len(terms), dtype=torch.promote_types(self.dtype, torch.float32), device=self.device)
         self.agreement = torch.zeros_like(self.sums)
+        self.row_losses = self.sums.new_zeros(len(terms), len(hidden)) if by_row else None
+        self.row_agreement = self.sums.new_zeros(len(terms), len(hidden)) if by_row else None
         self.hidden_gradient = torch.empty_like(self.hidden) if needs[0] else None
         self.weight_gradient = self.sums.new_empty(lm_head.weight.shape) if needs[1] else None
         self.bias_gradient = self.sums.new_zeros(len(lm_head.weight)) if needs[2] else None
@@ -159,10 +163,15 @@ class ChunkedLoss:
         if term.is_cross_entropy:
             self._cross_entropy_pass_(logits, indices, rows)
         elif isinstance(term.targets, SparseTargets):
-            self.sums[indices[0]] += self._bucket_(logits, term.targets[rows], term).sum()
+            self._add_losses(indices[0], rows, self._bucket_(logits, term.targets[rows], term))
         else:
             assert isinstance(term.targets, ExactTargets)
-            self.sums[indices[0]] += self._dense_(logits, teachers[term.targets], term).sum()
+            self._add_losses(indices[0], rows, self._dense_(logits, teachers[term.targets], term))
+
+    def _add_losses(self, index: int, rows: slice, losses: Tensor) -> None:
+        self.sums[index] += losses.sum()
+        if self.row_losses is not None:
+            self.row_losses[index, rows] = losses.flatten()
 
     def _cross_entropy_pass_(self, logits: Tensor, indices: list[int], rows: slice) -> None:
         """Compute several cross-entropy terms with one softmax."""
@@ -181,7 +190,7 @@ class ChunkedLoss:
                     )
                 else:
                     losses, signed = -picked, torch.ones_like(picked)
-                self.sums[index] += losses.sum()
+                self._add_losses(index, rows, losses)
                 weights.append(signed * (self._gradient_weight(term) or 0.0))
             return torch.cat(weights, 1) if self.wants_gradient else None
 
@@ -223,7 +232,10 @@ class ChunkedLoss:
             else:
                 assert isinstance(term.targets, Tensor)
                 wanted = term.targets[rows]
-            self.agreement[index] += (best == wanted).sum()
+            agrees = best == wanted
+            self.agreement[index] += agrees.sum()
+            if self.row_agreement is not None:
+                self.row_agreement[index, rows] = agrees
 
 
 def _passes(terms: Sequence[Term]) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -55,10 +55,14 @@ def with_gradients(hidden: Tensor, lm_head: LMHead, build: Callable[..., Chunked
 
 
 def evaluate_terms(hidden: Tensor, lm_head: LMHead, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
-    """Evaluate without gradients. Returns each term's sum, and how often the student's best token is its targets'."""
+    """Evaluate without gradients. Returns each row's loss, and whether the student's best token is its targets'.
+
+    Both are [terms, N].
+    """
     _check_shapes(hidden, lm_head, terms)
-    loss = chunked_loss(hidden, lm_head, terms, count_agreement=True)
-    return loss.run(), loss.agreement
+    loss = chunked_loss(hidden, lm_head, terms, count_agreement=True, by_row=True)
+    loss.run()
+    return cast(Tensor, loss.row_losses), cast(Tensor, loss.row_agreement)
 
 
 def _check_shapes(hidden: Tensor, lm_head: LMHead, terms: Sequence[Term]) -> None:

@@ -3,7 +3,7 @@
 Pages show text from users' data. So they have no script, and every value is escaped unless it is already `Markup`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from markupsafe import Markup
 
@@ -53,8 +53,11 @@ svg polyline { fill: none; stroke: currentColor; stroke-width: 1.6; } svg circle
 .unlearned { color: var(--soft); }
 .learned { border-bottom: 2px solid var(--first);
   background: color-mix(in srgb, var(--first) calc(var(--confidence) * 45%), transparent); }
-.learned:hover { outline: 1px solid var(--ink); }
-.learned[data-guesses]:hover::after { content: attr(data-guesses); position: fixed; left: 50%; bottom: 16px;
+.scored { background: color-mix(in srgb, var(--bad) calc(var(--loss) * 55%), transparent); }
+.learned:hover, .scored:hover, .scored:focus { outline: 1px solid var(--ink); }
+.wide { overflow-x: auto; } .wide td { white-space: nowrap; } .wide th { min-width: 7em; overflow-wrap: anywhere; }
+.guesses { margin-top: 6px; font: 13px/1.5 ui-monospace, monospace; } .guesses td { white-space: pre; }
+[data-guesses]:hover::after { content: attr(data-guesses); position: fixed; left: 50%; bottom: 16px;
   transform: translateX(-50%); width: max-content; max-width: 92vw; padding: 8px 14px; border-radius: 8px;
   background: var(--ink); color: var(--paper); pointer-events: none; }
 """)
@@ -83,6 +86,13 @@ def tiles(values: Mapping[str, object]) -> Markup:
     """Return a grid of labelled headline numbers. A value of None is left out."""
     cells = (tag("div", tag("dt", name), tag("dd", value)) for name, value in values.items() if value is not None)
     return tag("dl", *cells, class_="tiles")
+
+
+def columns(lines: Sequence[Sequence[object]]) -> Markup:
+    """Return a table that scrolls sideways if it must. The first line, and each line's first cell, are headings."""
+    header, *rows = lines
+    body = (tag("tr", tag("th", name), *(tag("td", cell) for cell in cells)) for name, *cells in rows)
+    return tag("div", tag("table", tag("tr", *(tag("th", name) for name in header)), *body), class_="wide")
 
 
 def table(rows: Mapping[str, object], header: Iterable[str] = ()) -> Markup:

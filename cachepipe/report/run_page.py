@@ -9,10 +9,12 @@ from markupsafe import Markup
 
 from cachepipe.durable import replace_text
 from cachepipe.report.charts import curves
-from cachepipe.report.page import page, table, tag, tiles
-from cachepipe.report.wording import metric_labels, metric_text
+from cachepipe.report.page import columns, page, table, tag, tiles
+from cachepipe.report.wording import approximate_note, metric_labels, metric_text, number_text, short_names
+from cachepipe.report.worst import worst_legend, worst_sections
 from cachepipe.training.evaluation import EXAMPLES
 from cachepipe.training.metrics import read_metrics
+from cachepipe.training.worst import WORST_DOCUMENTS
 
 
 def write_run_page(result: dict[str, Any]) -> str:
@@ -58,6 +60,10 @@ def write_run_page(result: dict[str, Any]) -> str:
             tag("h2", "Held-out evaluation"),
             table(rows, ["", f"step {before['step']}", f"step {after['step']}"]),
         ]
+    if caches := result.get("caches"):
+        parts += _mix(caches, [line for line in lines if "caches" in line], name, labels)
+    if after:
+        parts += _worst_documents(folder / WORST_DOCUMENTS, after["step"], labels)
     parts += _examples(folder / EXAMPLES)
     if (recipe := folder / "recipe.toml").exists():
         parts += [
@@ -66,6 +72,38 @@ def write_run_page(result: dict[str, Any]) -> str:
         ]
     replace_text(folder / "report.html", page("training run", folder.name, parts))
     return str(folder / "report.html")
+
+
+def _mix(
+    caches: list[dict[str, Any]], evaluations: list[dict[str, Any]], wanted: str, labels: dict[str, str]
+) -> list[Markup]:
+    """Render each cache's share and passes, and its held-out figure: `wanted`, or without targets the cross-entropy."""
+    rows: list[list[str]] = [["cache", "share of the tokens", "passes", "held-out loss tokens", "held-out figure"]]
+    charts = []
+    for number, (cache, short) in enumerate(
+        zip(caches, short_names([each["location"] for each in caches]), strict=True)
+    ):
+        own = [line["caches"][number] | {"step": line["step"]} for line in evaluations]
+        last = own[-1] if own else {}
+        name = wanted if last.get(wanted) is not None else "cross_entropy"
+        points = [(each["step"], each[name]) for each in own if each.get(name) is not None]
+        change = "none"
+        if points:
+            change = f"{labels[name]} {number_text(points[0][1])} → {number_text(points[-1][1])}"
+            change += approximate_note(last, name)
+            charts.append(curves(f"{short}: held-out {labels[name]}", {"": points}))
+        rows.append(
+            [short, f"{cache['share']:.1%}", f"{cache['passes']:.3g}", f"{last.get('loss_tokens', 0):,}", change]
+        )
+    return [tag("h2", "The caches of the mix"), columns(rows), tag("p"), tag("div", *charts, class_="grid")]
+
+
+def _worst_documents(path: Path, step: int, labels: dict[str, str]) -> list[Markup]:
+    """Render the worst documents of the evaluation at this step, if they were recorded."""
+    if not path.exists() or (record := json.loads(path.read_bytes()))["step"] != step:
+        return []
+    label = labels.get(record["metric"], record["metric"])
+    return [tag("h2", "The worst held-out documents"), worst_legend(label), *worst_sections(record["documents"], label)]
 
 
 def _examples(path: Path) -> list[Markup]:

@@ -1,5 +1,7 @@
 """Describe caches and metrics in words, for both the terminal and the pages."""
 
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from cachepipe.divergences import DIVERGENCES
@@ -25,6 +27,13 @@ def metric_labels(metrics: dict[str, Any]) -> dict[str, str]:
     if not by_depth:
         return METRIC_LABELS
     return {"accepted_length": "accepted length", **by_depth, "vocabulary_coverage": "teacher mass in the vocabulary"}
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """Leave out the leading folders that all these paths share."""
+    parts = [path.rstrip("/").split("/") for path in paths]
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*(each[:-1] for each in parts), strict=False))))
+    return ["/".join(each[shared:]) for each in parts]
 
 
 def targets_text(targets: dict[str, Any]) -> str:
@@ -53,9 +62,15 @@ def alignment_text(alignment: dict[str, Any]) -> str:
 def metric_text(metrics: dict[str, Any], name: str) -> str | None:
     if metrics.get(name) is None:  # a run's first evaluation may be older than a divergence
         return None
-    return f"{metrics[name]:{'.4f' if metrics[name] < 1000 else '.4g'}}" + (
-        " (approximate: a lower bound)" if name in metrics["approximate"] else ""
-    )
+    return number_text(metrics[name]) + approximate_note(metrics, name)
+
+
+def number_text(value: float, sign: str = "") -> str:
+    return f"{value:{sign}{'.4f' if abs(value) < 1000 else '.4g'}}"
+
+
+def approximate_note(metrics: dict[str, Any], name: str) -> str:
+    return " (approximate: a lower bound)" if name in metrics["approximate"] else ""
 
 
 def count_rows(counts: dict[str, Any]) -> dict[str, object]:

@@ -29,15 +29,17 @@ from cachepipe.models.lora import set_lora_dropout
 from cachepipe.models.outputs import TOLERANCES, plain_logits
 from cachepipe.student.build import Student, build_student
 from cachepipe.student.export import check_student, write_student
+from cachepipe.student.figures import SUMS, lower_bounds, means
+from cachepipe.student.guesses import ScoredTokens, add_worst
 from cachepipe.student.loss_spec import LossSpec
-from cachepipe.targets import ExactTargets, SparseTargets, Targets
+from cachepipe.targets import ExactTargets, LMHead, SparseTargets, Targets
 from cachepipe.tensors import block_rows, chunk_rows, move
 from cachepipe.training.collate import LossGroup, MicroBatch
 from cachepipe.training.metrics import add_up
 from cachepipe.training.objective import TOKENS, Footprint, Objective
+from cachepipe.training.worst import WorstDocuments
 
 _TEXT_PROMPT_TOKENS, _LONGEST_PROMPT = 12, 512
-_TEACHER_CE = "teacher_cross_entropy"
 
 
 class DistillObjective(Objective):
@@ -129,65 +131,73 @@ class DistillObjective(Objective):
             return 1.0
         return 0.0 if group.on_policy else self.loss_specs[group.teachers[0].cache].ce_weight
 
-    @torch.no_grad()
     def eval_step(self, batch: MicroBatch) -> dict[str, Tensor]:
-        """Every divergence, and the cross-entropy on the text. Several teachers are averaged by their weights."""
-        names = (*DIVERGENCES, "top1_agreement", "distill_tokens", "cross_entropy", "accuracy", "loss")
-        totals = {name: torch.zeros((), dtype=torch.float64, device=self.device) for name in (*names, _TEACHER_CE)}
+        return self.eval_and_rank(batch, WorstDocuments(0))
+
+    def eval_and_rank(self, batch: MicroBatch, worst: WorstDocuments) -> dict[str, Tensor]:
+        return dict(zip(SUMS, self.document_sums(batch, worst).sum(0), strict=True))
+
+    @torch.no_grad()
+    def document_sums(self, batch: MicroBatch, worst: WorstDocuments) -> Tensor:
+        """Each document's `SUMS`, as [documents, sums]. Those that are bad enough by `best_metric` go into `worst`."""
+        sums = torch.zeros(len(batch.input_ids), len(SUMS), dtype=torch.float64, device=self.device)
         with self.autocast():
-            final = self.backbone.run(batch.input_ids)["final"]
+            final, lm_head = self.backbone.run(batch.input_ids)["final"], self.backbone.lm_head()
             for group in batch.groups:
                 targets = {
                     each.cache: self._on_device(each.targets) for each in group.teachers if each.targets is not None
                 }
-                pairs = [(cache, name) for cache in targets for name in DIVERGENCES]
-                terms = [self._term(targets[cache], name) for cache, name in pairs]
-                terms.append(Term(labels := move(group.labels, self.device)))
                 hidden = final[move(group.positions, self.device)]
-                sums, agreements = evaluate_terms(hidden, self.backbone.lm_head(), terms)
-                ce_weight = self._ce_weight(group) if self.best_metric == "loss" else 1.0
-                totals["loss"] += ce_weight * sums[-1]
-                for index, (cache, name) in enumerate(pairs):
-                    weight = self.loss_specs[cache].weight if len(targets) > 1 else 1.0
-                    totals[name] += weight * sums[index]
-                    if name == self.settings.divergence:
-                        totals["loss"] += (1 - ce_weight) * weight * targets[cache].temperature ** 2 * sums[index]
-                    if name == "forward_kl":  # a teacher's terms all count the same agreement
-                        totals["top1_agreement"] += weight * agreements[index]
-                        totals[_TEACHER_CE] += weight * self._teacher_cross_entropy(targets[cache], labels)
-                totals["distill_tokens"] += len(group.labels) if targets else 0
-                totals["cross_entropy"] += sums[-1]
-                totals["accuracy"] += agreements[-1]
-        return totals
+                values = self._token_values(hidden, lm_head, targets, group)
+                sums.index_add_(0, move(batch.documents_of(group), self.device), torch.stack([*values.values()], 1))
+                if worst.count:
+                    teacher = next(iter(targets.values()), None)
+                    if isinstance(teacher, ExactTargets):
+                        teacher = replace(teacher, lm_head=teacher.lm_head.to(self.device, self.dtype))
+                    scored = ScoredTokens(values[self.best_metric].cpu(), hidden, lm_head, teacher)
+                    add_worst(worst, batch, group, scored, self.student.spec.tokenizer)
+        return sums
+
+    def _token_values(
+        self, hidden: Tensor, lm_head: LMHead, targets: dict[int, Targets], group: LossGroup
+    ) -> dict[str, Tensor]:
+        """Each loss token's part [N] of each of `SUMS`. Several teachers are averaged by their weights."""
+        values = {name: torch.zeros(len(hidden), dtype=torch.float64, device=self.device) for name in SUMS}
+        pairs = [(cache, name) for cache in targets for name in DIVERGENCES]
+        terms = [self._term(targets[cache], name) for cache, name in pairs]
+        terms.append(Term(labels := move(group.labels, self.device)))
+        losses, agreements = evaluate_terms(hidden, lm_head, terms)
+        ce_weight = self._ce_weight(group) if self.best_metric == "loss" else 1.0
+        values["loss"] += ce_weight * losses[-1]
+        for index, (cache, name) in enumerate(pairs):
+            weight = self.loss_specs[cache].weight if len(targets) > 1 else 1.0
+            values[name] += weight * losses[index]
+            if name == self.settings.divergence:
+                values["loss"] += (1 - ce_weight) * weight * targets[cache].temperature ** 2 * losses[index]
+            if name == "forward_kl":  # a teacher's terms all count the same agreement
+                values["top1_agreement"] += weight * agreements[index]
+                values["teacher_cross_entropy"] += weight * self._teacher_cross_entropy(targets[cache], labels)
+        values["distill_tokens"] += bool(targets)
+        values["cross_entropy"] += losses[-1]
+        values["accuracy"] += agreements[-1]
+        values["loss_tokens"] += 1
+        return values
 
     def _teacher_cross_entropy(self, targets: Targets, labels: Tensor) -> Tensor | float:
-        """The teacher's summed loss on the text at temperature 1, or NaN if its targets do not hold that."""
+        """The teacher's loss [N] on the text at temperature 1, or NaN if its targets do not hold that."""
         if isinstance(targets, ExactTargets):
             lm_head = targets.lm_head.to(self.device, self.dtype)
             return evaluate_terms(targets.states.to(self.dtype), lm_head, [Term(labels)])[0][0]
         assert isinstance(targets, SparseTargets)
-        is_known = targets.label_logprobs is not None and targets.temperature == 1
-        return -targets.label_logprobs.sum() if is_known else math.nan  # type: ignore[union-attr]
+        return -targets.label_logprobs if targets.label_logprobs is not None and targets.temperature == 1 else math.nan
 
     def eval_metrics(self, sums: dict[str, float], target_kinds: Collection[str]) -> dict[str, Any]:
         """Means for a loss token, in nats. `approximate` lists the divergences that are only lower bounds."""
-        cross_entropy, distill_tokens = sums["cross_entropy"] / sums["loss_tokens"], sums["distill_tokens"]
-        kinds = set(target_kinds) - {"none"}
-        # The teacher's figures stand beside the student's, so they must be of the same tokens.
-        has_teachers = distill_tokens == sums["loss_tokens"] and not math.isnan(sums[_TEACHER_CE])
         return {
-            **{
-                name: sums[name] / distill_tokens if distill_tokens else None
-                for name in (*DIVERGENCES, "top1_agreement")
-            },
-            "cross_entropy": cross_entropy,
-            "perplexity": _perplexity(cross_entropy),
-            _TEACHER_CE: sums[_TEACHER_CE] / distill_tokens if has_teachers else None,
-            "teacher_perplexity": _perplexity(sums[_TEACHER_CE] / distill_tokens) if has_teachers else None,
-            "accuracy": sums["accuracy"] / sums["loss_tokens"],
+            **means(sums),
             **({"loss": sums["loss"] / sums["loss_tokens"]} if self.best_metric == "loss" else {}),
             "loss_tokens": round(sums["loss_tokens"]),
-            "approximate": [name for name, each in DIVERGENCES.items() if not kinds.issubset(each.unbiased_on)],
+            "approximate": lower_bounds(target_kinds),
         }
 
     def generate_replies(self, documents: Sequence[Tokenized], max_new_tokens: int) -> list[tuple[str, str]]:
@@ -292,10 +302,6 @@ class DistillObjective(Objective):
         if isinstance(targets, ExactTargets | StoredTargets) and self.settings.temperature:
             targets = replace(targets, temperature=self.settings.temperature)
         return targets.to(self.device)
-
-
-def _perplexity(cross_entropy: float) -> float:
-    return math.inf if cross_entropy > 700 else math.exp(cross_entropy)
 
 
 def _prompt_length(document: Tokenized) -> int:

@@ -49,10 +49,16 @@ class MicroBatch:
     groups: list[LossGroup]
     sources: list[str]  # each document's `Document.source`, for messages
     teacher_views: list[Tokenized | None] = field(default_factory=list)  # each document's, if the collator reads them
+    numbers: list[int] = field(default_factory=list)  # each document's `Example.number`
 
     @property
     def loss_tokens(self) -> int:
         return sum(len(group.labels) for group in self.groups)
+
+    def documents_of(self, group: LossGroup) -> Tensor:
+        """[N]: the index of the document that each of the group's loss tokens is in."""
+        ends = torch.tensor([len(ids) for ids in self.input_ids]).cumsum(0)
+        return torch.bucketize(group.positions, ends, right=True)
 
     @classmethod
     def filler(cls) -> "MicroBatch":
@@ -103,7 +109,7 @@ class Collator:
 
     def _pack(self, examples: list[Example]) -> MicroBatch:
         input_ids: list[Tensor] = []
-        groups, sources, views, start = [], [], [], 0
+        groups, sources, views, numbers, start = [], [], [], [], 0
         kind = attrgetter("caches", "on_policy")
         for (caches, on_policy), run in groupby(sorted(examples, key=kind), key=kind):
             members = list(run)
@@ -125,8 +131,9 @@ class Collator:
             input_ids += packed.input_ids.split(lengths)
             sources += packed.sources
             views += [each.entries[0].teacher_view() for each in members if self.reads_teacher_views]
+            numbers += [each.number for each in members]
             start += len(packed.input_ids)
-        return MicroBatch(input_ids, groups, sources, views)
+        return MicroBatch(input_ids, groups, sources, views, numbers)
 
     def _load(self, cache: int, entries: Sequence[Entry]) -> Packed:
         on_gpu = self.device is not None and self.device.type == "cuda"

@@ -120,6 +120,16 @@ class TrainingData:
                     *(times, ledger.store.location, _GAIN_IN_FIVE_PASSES[targets.content], LARGE_TOP_K),
                 )
 
+    def evaluated_tokens(self, settings: TrainSettings) -> float:
+        """About how many tokens one evaluation reads, learned or not."""
+        if self.eval_ledger:
+            whole = expected_counts(self.eval_ledger)
+            sizes = [(whole.tokens, whole.loss_tokens)]
+        else:
+            ledgers = self.ledgers if settings.combine == "mix" else self.ledgers[:1]
+            sizes = [(each.eval_tokens, each.eval_loss_tokens) for each in map(expected_counts, ledgers)]
+        return sum(tokens * min(1, self.eval_tokens / len(sizes) / learned) for tokens, learned in sizes if learned)
+
     def mean_length(self) -> float:
         """The tokens of a document, by each cache's first unit. That is the same whether or not it is finished."""
         first = Counts.total(map(_first_counts, self.ledgers))

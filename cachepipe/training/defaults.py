@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from cachepipe.config.student import FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS, TrainSettings
+from cachepipe.config.student import FEWEST_SHUFFLE_UNITS, LONG_RUN_EVAL_EVERY, MOST_SHUFFLE_UNITS, TrainSettings
 from cachepipe.logs import size_text
 from cachepipe.training.collate import default_micro_batch_tokens
 from cachepipe.training.data import TrainingData
@@ -23,6 +23,7 @@ _SMALL_MODEL = 10**9  # parameters
 _SMALLEST_MICRO_BATCH = 2048  # below it a GPU waits for the host to launch its kernels, so recomputation costs less
 _TOKENS_PER_SHUFFLE_UNIT = 8192  # a unit has about 32 times as many, so a window lasts about 32 steps
 _MOST_RANKS = 1024
+_EVALUATIONS = 10  # after the one at step 0: enough for a curve
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,24 @@ def choose_defaults(
     options = [{"gradient_checkpointing": on, "micro_batch_tokens": size} for on, size in product(recomputing, sizes)]
     fitting = (each for each in options if memory.estimate(settings.model_copy(update=each), hardware).fits)
     return chosen | next(fitting, options[-1])
+
+
+def choose_eval_every(job: TrainJob, steps: int) -> int:
+    """Return `eval.every` or, unless it is set, a tenth of a short run of this many steps.
+
+    Between two evaluations the run trains on at least as many tokens as one reads, and for one step more, since each
+    may write `best/`. An evaluation has no backward pass, so it then takes the smaller part of the time.
+    """
+    recipe = job.recipe
+    if recipe.eval.every is not None:
+        return recipe.eval.every
+    if job.data:
+        schedule = job.data.schedule(recipe.train, sized=not recipe.train.follow)
+        step_tokens = min(schedule.tokens / schedule.steps, schedule.epoch_tokens or math.inf)
+        eval_steps = job.data.evaluated_tokens(recipe.train) / step_tokens
+    else:
+        eval_steps = recipe.rounds.steps * recipe.rounds.eval_prompts / recipe.rounds.prompts
+    return min(LONG_RUN_EVAL_EVERY, math.ceil(max(steps / _EVALUATIONS, eval_steps + 1)))
 
 
 def _micro_batch_sizes(settings: TrainSettings, longest: int, busy: int, hardware: Hardware) -> Iterator[int]:

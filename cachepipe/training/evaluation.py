@@ -2,10 +2,11 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from cachepipe.training.metrics import add_up, to_host
 from cachepipe.training.objective import Objective
 from cachepipe.training.parallel import reshard
 from cachepipe.training.sampler import Example
+from cachepipe.training.worst import WorstDocuments
 
 _CHUNK_TOKENS_PER_RANK = 16384  # examples are divided among the ranks a chunk at a time
 _OPEN_SHARDS = 8
@@ -45,6 +47,7 @@ class EvalChunk:
 
     micro_batches: list[MicroBatch]
     target_kinds: set[str]
+    cache: int  # the number of the cache that they are all from; in a join, of the first
     stored_bytes: int  # about, for one rank
 
 
@@ -56,7 +59,7 @@ def eval_chunks(examples: Iterable[Example], collator: Collator, dist: DistConte
     while chunk := dist.together(lambda: next(chunks, None)):
         kinds = {kind for example in chunk for kind in example.target_kinds}
         size = sum(_decoded_bytes(entry, layers) for example in chunk for entry in example.entries) // dist.world_size
-        yield EvalChunk(dist.together(partial(collator, chunk)), kinds, size)
+        yield EvalChunk(dist.together(partial(collator, chunk)), kinds, chunk[0].caches[0], size)
 
 
 class HeldOutChunks:
@@ -79,28 +82,40 @@ class HeldOutChunks:
         self._kept = chunks
 
 
-def evaluate(
-    objective: Objective,
-    chunks: Iterable[EvalChunk],
-    dist: DistContext,
-    transform: Callable[[MicroBatch], MicroBatch] = lambda batch: batch,
-) -> dict[str, Any] | None:
-    """The objective's metrics over the documents, or None if they have no loss token."""
-    totals: dict[str, float] = {}
-    target_kinds: set[str] = set()
-    loss_tokens = 0
+@dataclass(frozen=True)
+class Evaluation:
+    """An objective's metrics over all documents and over those of each cache, and the worst of the documents."""
+
+    metrics: dict[str, Any]
+    by_cache: dict[int, dict[str, Any]]  # a cache that has no loss token among them is left out
+    worst: WorstDocuments
+
+
+def evaluate(objective: Objective, chunks: Iterable[EvalChunk], dist: DistContext) -> Evaluation | None:
+    """Evaluate on all ranks, which all get the same result. It is None if the documents have no loss token."""
+    totals: dict[int, dict[str, float]] = {}
+    kinds: dict[int, set[str]] = {}
+    worst = WorstDocuments()
     for chunk in chunks:
-        target_kinds |= chunk.target_kinds
         batch_sums = []
         for batch in chunk.micro_batches:
             with explain_out_of_memory(out_of_memory_message(batch)):
-                batch_sums.append(objective.eval_step(transform(batch)))
-            loss_tokens += batch.loss_tokens
+                batch_sums.append(objective.eval_and_rank(batch, worst))
             note_progress()
-        totals = {name: totals.get(name, 0) + value for name, value in to_host(add_up(batch_sums)).items()}
+        loss_tokens = sum(batch.loss_tokens for batch in chunk.micro_batches)
+        sums = to_host(add_up(batch_sums)) | {"loss_tokens": loss_tokens}
+        totals[chunk.cache] = {name: totals.get(chunk.cache, {}).get(name, 0) + sums[name] for name in sums}
+        kinds.setdefault(chunk.cache, set()).update(chunk.target_kinds)
     reshard(objective)
-    sums = dist.sum_by_name(totals | {"loss_tokens": loss_tokens})
-    return objective.eval_metrics(sums, target_kinds) if sums["loss_tokens"] else None
+    totals = {cache: dist.sum_by_name(sums) for cache, sums in totals.items()}
+    if not (totals := {cache: sums for cache, sums in totals.items() if sums["loss_tokens"]}):
+        return None
+    overall = {name: sum(sums[name] for sums in totals.values()) for name in next(iter(totals.values()))}
+    return Evaluation(
+        objective.eval_metrics(overall, set().union(*kinds.values())),
+        {cache: objective.eval_metrics(sums, kinds[cache]) for cache, sums in totals.items()},
+        WorstDocuments.merged(dist.gather(worst)),
+    )
 
 
 def _decoded_bytes(entry: Entry, layers: Collection[str]) -> int:
@@ -113,22 +128,25 @@ def _decoded_bytes(entry: Entry, layers: Collection[str]) -> int:
 
 
 def _chunks(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:
-    """Group examples into lists of about `tokens` tokens, from only a few of the shards that are open whole.
+    """Group examples into lists of about `tokens` tokens, each from one cache and a few shards that are open whole.
 
     An example keeps its shard open, and held-out ones are spread thinly over many shards. So the same list is emptied
     and yielded again, which closes the shards of the chunk before.
     """
-    chunk, shards, size = [], set(), 0
-    for example in examples:
-        chunk.append(example)
-        if example.entries[0].shard.reading != "ranges":
-            shards.add(example.entries[0].shard)
-        if (size := size + example.tokens) >= tokens or len(shards) == _OPEN_SHARDS:
+    chunk: list[Example] = []
+    for _, of_one_cache in groupby(examples, key=attrgetter("caches")):
+        shards, size = set(), 0
+        for example in of_one_cache:
+            chunk.append(example)
+            if example.entries[0].shard.reading != "ranges":
+                shards.add(example.entries[0].shard)
+            if (size := size + example.tokens) >= tokens or len(shards) == _OPEN_SHARDS:
+                yield chunk
+                chunk.clear()
+                shards, size = set(), 0
+        if chunk:
             yield chunk
             chunk.clear()
-            shards, size = set(), 0
-    if chunk:
-        yield chunk
 
 
 def record_replies(

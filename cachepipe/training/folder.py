@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cachepipe.config.recipe import Changes, Recipe, differences, load_recipe, recipe_toml, refuse_changes, required
-from cachepipe.config.student import LENGTHS, TrainSettings
+from cachepipe.config.student import LENGTHS, LONG_RUN_EVAL_EVERY, TrainSettings
 from cachepipe.durable import lock_file, replace_text
 from cachepipe.errors import InputError
 from cachepipe.launcher import Launch, slurm_launch, slurm_step
@@ -27,6 +27,7 @@ _OURS = (
     "metrics.jsonl",
     "recipe.toml",
     "examples.json",
+    "worst-documents.json",
     "report.html",
     "rounds-cache",
     "provenance",
@@ -116,14 +117,18 @@ def with_kept_defaults(recipe: Recipe) -> Recipe:
     if not identity or not (any(folder.glob("checkpoints/step-*")) or (folder / "final").exists()):
         return recipe
     train = {key: identity["train"][key] for key in ("batch_tokens", "shuffle_units")}
+    keeps_eval_every = False
     with suppress(InputError):
-        used = load_recipe(folder / "recipe.toml").train
-        train |= {"micro_batch_tokens": used.micro_batch_tokens, "gradient_checkpointing": used.gradient_checkpointing}
+        used = load_recipe(folder / "recipe.toml")
+        train |= used.train.model_dump(include={"micro_batch_tokens", "gradient_checkpointing"})
+        # Earlier releases had this default for every run. Today's is not recorded, so that it follows a raised length.
+        keeps_eval_every = recipe.eval.every is None and used.eval.every == LONG_RUN_EVAL_EVERY
     keeps_warmup = recipe.optimizer.schedule == "wsd" and recipe.optimizer.warmup_steps is None
     keeps_tail_weight = "tail_weight" not in recipe.loss.model_fields_set and recipe.loss.control_variate
     return recipe.updated(
         {
             "loss": {"tail_weight": identity["loss"]["tail_weight"]} if keeps_tail_weight else {},
+            "eval": {"every": LONG_RUN_EVAL_EVERY} if keeps_eval_every else {},
             "train": {key: value for key, value in train.items() if key not in recipe.train.model_fields_set},
             "optimizer": {"warmup_steps": identity["optimizer"]["warmup_steps"]} if keeps_warmup else {},
         }

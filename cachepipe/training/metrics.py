@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import reduce
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from cachepipe.cache.records import json_checksum
 from cachepipe.config.student import LogSettings
@@ -86,6 +87,14 @@ def diverged_at(folder: Path, not_finite_at: int) -> int:
     return first
 
 
+@contextmanager
+def estimated_progress(name: str, *, total: int, initial: int = 0, unit: str = "tok") -> Iterator["tqdm[Any]"]:
+    """Show a progress bar whose `total` is an estimate. It ends full, unless an error or a stop ends the work."""
+    with progress(name, total=total, initial=initial, unit=unit) as bar:
+        yield bar
+        bar.total = bar.n
+
+
 class MetricsLogger:
     """Writes metrics to `metrics.jsonl`, the progress bar, TensorBoard and W&B.
 
@@ -132,11 +141,12 @@ class MetricsLogger:
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
-    def progress_bar(self, step: int, expected_steps: int) -> AbstractContextManager[Any]:
+    @contextmanager
+    def progress_bar(self, step: int, expected_steps: int) -> Iterator[None]:
         """Show the bar that `log_step` advances."""
-        self._bar = progress("train", total=expected_steps, initial=step, unit="step")
-        self._drawn = time.monotonic()
-        return self._bar
+        with estimated_progress("train", total=max(step, expected_steps), initial=step, unit="step") as self._bar:
+            self._drawn = time.monotonic()
+            yield
 
     def log_micro_batch(self, number: int, total: int) -> None:
         """Show how far a step is, once it has lasted long enough for the bar to be drawn again."""
@@ -160,7 +170,13 @@ class MetricsLogger:
             return
         with (self._folder.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"kind": kind, "step": step, **finite_or_none(values)}) + "\n")
-        numbers = {f"{kind}/{name}": value for name, value in values.items() if isinstance(value, int | float)}
+        parts = {kind: values} | {f"{kind}/cache_{n}": cache for n, cache in enumerate(values.get("caches", ()), 1)}
+        numbers = {
+            f"{prefix}/{name}": value
+            for prefix, part in parts.items()
+            for name, value in part.items()
+            if isinstance(value, int | float)
+        }
         if self._tensorboard:
             for name, value in numbers.items():
                 self._tensorboard.add_scalar(name, value, step)

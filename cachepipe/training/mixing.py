@@ -1,17 +1,20 @@
-"""One held-out split for a mix of caches, so that none teaches a document on which another is evaluated."""
+"""A mix of caches: how far a run has gone through each, and one held-out split that none of them teaches."""
 
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.records import Identity, Record, dump_record, json_checksum, load_record
 from cachepipe.config.data import RenderSettings
+from cachepipe.config.student import TrainSettings
 from cachepipe.durable import replace_bytes
 from cachepipe.errors import DamagedCacheError
+from cachepipe.training.data import TrainingData
 from cachepipe.training.distributed import DistContext
-from cachepipe.training.sampler import Example, ZippedCaches
+from cachepipe.training.sampler import Cursor, Example, ZippedCaches
 
 log = logging.getLogger(__name__)
 _FILE = "held-out.json"
@@ -73,6 +76,24 @@ def held_out_elsewhere(ledgers: Sequence[Ledger], dist: DistContext, run_folder:
         return held_out
 
     return dist.on_main(collect) if larger else HeldOut()
+
+
+def mixed_caches(data: TrainingData, settings: TrainSettings, position: dict[str, Any]) -> list[dict[str, Any]]:
+    """Describe each cache of a mix: its share of the tokens, and the passes over it up to the loader's `position`.
+
+    The list is empty for a run that is not a mix.
+    """
+    if settings.combine != "mix" or len(data.ledgers) == 1:
+        return []
+    schedule, cursors = data.schedule(settings), position.get("cursors", [()] * len(data.ledgers))
+    return [
+        {
+            "location": ledger.store.location,
+            "share": float(weight / sum(schedule.weights)),
+            "passes": Cursor(*cursor).tokens / size,
+        }
+        for ledger, weight, size, cursor in zip(data.ledgers, schedule.weights, schedule.sizes, cursors, strict=True)
+    ]
 
 
 def _sources_hash(identity: Identity) -> str:

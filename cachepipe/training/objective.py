@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cachepipe.documents import Tokenized
 from cachepipe.models.costs import Activations
 from cachepipe.training.collate import MicroBatch
+from cachepipe.training.worst import WorstDocuments
 
 TOKENS = "/tokens"
 
@@ -51,6 +52,10 @@ class Objective(nn.Module, ABC):
     @abstractmethod
     def eval_step(self, batch: MicroBatch) -> dict[str, Tensor]:
         """The sums from which `eval_metrics` follow."""
+
+    def eval_and_rank(self, batch: MicroBatch, worst: WorstDocuments) -> dict[str, Tensor]:
+        """`eval_step`, as the loop calls it. An objective with a loss for each token also adds documents to `worst`."""
+        return self.eval_step(batch)
 
     @abstractmethod
     def eval_metrics(self, sums: dict[str, float], target_kinds: Collection[str]) -> dict[str, Any]:

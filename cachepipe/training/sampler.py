@@ -25,6 +25,7 @@ class Example(NamedTuple):
     entries: tuple[Entry, ...]
     tokens: int
     on_policy: bool = False  # whether the student wrote its reply
+    number: int = 0  # set by a caller that must know it again in a micro-batch
 
     @property
     def source(self) -> str:

@@ -21,7 +21,7 @@ from cachepipe.models.loading import explain_model_errors
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
 from cachepipe.training.checkpoints import Checkpoints, TrainState
 from cachepipe.training.collate import MicroBatch, out_of_memory_message
-from cachepipe.training.defaults import plan_run
+from cachepipe.training.defaults import choose_eval_every, plan_run
 from cachepipe.training.distributed import DistContext, launch
 from cachepipe.training.evaluation import HeldOutChunks, evaluate, make_collator, record_replies
 from cachepipe.training.exports import Exports
@@ -38,6 +38,7 @@ from cachepipe.training.metrics import (
     require_trackers,
     to_host,
 )
+from cachepipe.training.mixing import mixed_caches
 from cachepipe.training.objective import TOKENS
 from cachepipe.training.optimizer import (
     build_optimizer,
@@ -72,7 +73,7 @@ def train(job: TrainJob, dist: DistContext) -> dict[str, Any]:
         if dist.device.type == "cpu" and saves_memory(trainer.job.recipe.train, dist):
             stack.enter_context(releasing_memory())  # or the heap would keep most of what those settings free
         trainer.resume()
-        state, loader, folder, eval_every = trainer.state, trainer.loader, trainer.job.folder, job.recipe.eval.every
+        state, loader, folder, eval_every = trainer.state, trainer.loader, trainer.job.folder, trainer.eval_every
         logger = stack.enter_context(
             MetricsLogger(folder, job.recipe.log, resumed_step=state.step, active=dist.is_main)
         )
@@ -152,6 +153,7 @@ class Trainer:
         self.collator = replace(collator, skipped=frozenset(settings.skip_documents))
         self.loader = job.build_loader(self.objective, self.collator, dist, settings)
         self._held_out = HeldOutChunks(self.loader, self.collator, dist)
+        self.eval_every = choose_eval_every(job, self.loader.expected_steps)
         if optimizer.schedule == "wsd":  # its warm-up must stay as it is if the run is made longer
             job = job.updated({"optimizer": {"warmup_steps": warmup_steps(optimizer, self.loader.expected_steps)}})
         self.job, self._peak_flops = job, dist.sum(peak_flops(dist.device, self.objective.dtype))[0]
@@ -227,13 +229,19 @@ class Trainer:
         if not self.job.recipe.eval.max_tokens or (state.last_eval and state.last_eval["step"] == state.step):
             return
         with expecting_progress():
-            metrics = evaluate(self.objective, self._held_out, self.dist)
-        if metrics is None:
+            evaluation = evaluate(self.objective, self._held_out, self.dist)
+        if evaluation is None:
             if state.step == 0:
                 yet = " yet" if self.job.recipe.train.follow else ""
                 log.info("There are no held-out documents%s, so evaluation is skipped.", yet)
             return
+        metrics = evaluation.metrics
+        if caches := self._mixed_caches():
+            own = {} if self.job.recipe.eval.manifest else evaluation.by_cache
+            metrics["caches"] = [cache | finite_or_none(own.get(number, {})) for number, cache in enumerate(caches)]
         logger.log("eval", state.step, metrics)
+        if self.dist.is_main:
+            evaluation.worst.save(self.job.folder.path, step=state.step, metric=self.objective.best_metric)
         metrics = {"step": state.step, **finite_or_none(metrics)}
         state.first_eval, state.last_eval = state.first_eval or metrics, metrics
         state.position = self.loader.state_dict()  # it may have settled which documents to evaluate on
@@ -250,6 +258,9 @@ class Trainer:
                 if not state.step:
                     raise
                 log.warning("best/ stays as it was. %s", error)
+
+    def _mixed_caches(self) -> list[dict[str, Any]]:
+        return mixed_caches(self.job.data, self.job.recipe.train, self.state.position) if self.job.data else []
 
     def resume(self) -> None:
         """Load the latest whole checkpoint, clear what an earlier start left, and record the run in its folder."""
@@ -336,6 +347,7 @@ class Trainer:
         state, folder = self.state, self.job.folder
         evaluations = {"eval_before": state.first_eval, "eval_after": state.last_eval}
         result = {"steps": state.step, "tokens": state.tokens, **folder.models(), **self.sizes, **evaluations}
+        result |= {"caches": caches} if (caches := self._mixed_caches()) else {}
         logger.log_experiment({"student": self.job.name, "lr": self.job.recipe.optimizer.lr, **result})
         if self.dist.is_main:
             folder.write(result)

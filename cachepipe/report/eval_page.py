@@ -1,0 +1,44 @@
+"""The page of `eval --html`: the students side by side, the breakdown, and each student's worst documents."""
+
+from pathlib import Path
+from typing import Any
+
+from cachepipe.durable import replace_text
+from cachepipe.errors import InputError
+from cachepipe.report.comparison import error_note, figure_lines, group_lines, measured_on, students_of, verdicts
+from cachepipe.report.page import columns, page, table, tag
+from cachepipe.report.wording import METRIC_LABELS
+from cachepipe.report.worst import worst_legend, worst_sections
+
+PAGE_GROUPS = 50
+
+
+def prepare_page(path: Path) -> None:
+    """Make the page's folder before the evaluation. Refuses another kind of file, and a flag taken for a file's name."""
+    if (path.exists() or path.name.startswith("-")) and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html {path}: give a file name that ends in .html.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def write_eval_page(result: dict[str, Any], path: Path) -> str:
+    """Write the page of what `evaluate_students` returned, and return its path."""
+    students = students_of(result)
+    first = next(iter(students.values()))
+    facts = {f"student {letter}".strip(): each["student"] for letter, each in students.items()}
+    parts = [
+        table(facts | {"cache": result["cache"], "measured on": measured_on(result)}),
+        tag("h2", "Comparison" if len(students) > 1 else "Figures"),
+        *(tag("p", tag("strong", sentence)) for sentence in verdicts(result)),
+        columns(figure_lines(result)),
+        tag("p", error_note(result), class_="note"),
+    ]
+    if "groups" in first:
+        title, lines = group_lines(result, PAGE_GROUPS)
+        parts += [tag("h2", title), columns(lines)]
+    label = METRIC_LABELS[first["ranked_by"]]
+    for letter, student in students.items():
+        if documents := student.get("worst_documents"):
+            parts += [tag("h2", f"The worst documents{letter and f' for {letter}'}"), worst_legend(label)]
+            parts += worst_sections(documents, label)
+    replace_text(path, page("evaluation", result["cache"].rpartition("/")[2], parts))
+    return str(path.resolve())

@@ -1,0 +1,65 @@
+"""Render a student's worst documents, with each token coloured by its loss."""
+
+from typing import Any
+
+from markupsafe import Markup
+
+from cachepipe.report.page import columns, tag
+from cachepipe.report.wording import number_text
+from cachepipe.training.worst import badness
+
+_DARKEST = 5.0  # nats
+_LISTED_TOKENS = 3
+_CONTEXT_CHARACTERS = 24
+
+
+def worst_legend(label: str) -> Markup:
+    return tag(
+        "p",
+        f"By their mean {label}. A darker token has more of it, and grey ones are not scored. Hover over a token to "
+        "see the best guesses in its place. Each table has the tokens that cost most.",
+        class_="note",
+    )
+
+
+def worst_sections(documents: list[dict[str, Any]], label: str) -> list[Markup]:
+    """Return a heading, the text and a table for each document, as `WorstDocuments` gives them. `label` is the loss."""
+    parts = []
+    for document in documents:
+        loss = f"{label} {_loss_text(document['loss'])} on {document['loss_tokens']:,} loss tokens"
+        spans = [_span(token, label) for token in document["tokens"]]
+        parts += [
+            tag("h3", f"{document['source']} · {loss}"),
+            tag("div", "… " * document["cut_before"], *spans, " …" * document["cut_after"], class_="text"),
+            tag("div", _costliest(document["tokens"], label), class_="guesses"),
+        ]
+    return parts
+
+
+def _span(token: dict[str, Any], label: str) -> Markup:
+    if not token["scored"]:
+        return tag("span", token["text"], class_="unlearned")
+    lines = [f"{label} {_loss_text(token['loss'])}"]
+    lines += [f"{model}: {_guesses_text(token[model])}" for model in ("teacher", "student") if token[model]]
+    shade = min(max(badness(token["loss"]), 0) / _DARKEST, 1)
+    return tag("span", token["text"], class_="scored", style=f"--loss:{shade:.2f}", data_guesses="\n".join(lines))
+
+
+def _costliest(tokens: list[dict[str, Any]], label: str) -> Markup:
+    """Return a table of the tokens with the most loss, which can be read without hovering."""
+    scored = [index for index, token in enumerate(tokens) if token["scored"]]
+    models = [model for model in ("teacher", "student") if any(token[model] for token in tokens)]
+    lines = [["after", "the text has", label, *(f"the {model} expected" for model in models)]]
+    for index in sorted(scored, key=lambda index: -badness(tokens[index]["loss"]))[:_LISTED_TOKENS]:
+        token, before = tokens[index], "".join(each["text"] for each in tokens[:index])[-_CONTEXT_CHARACTERS:]
+        guesses = (_guesses_text(token[model][:2]) for model in models)
+        lines.append([repr(before), repr(token["text"]), _loss_text(token["loss"]), *guesses])
+    return columns(lines)
+
+
+def _guesses_text(guesses: list[tuple[str, float]]) -> str:
+    return ", ".join(f"{text!r} {prob:.0%}" for text, prob in guesses)
+
+
+def _loss_text(loss: float | None) -> str:
+    return "not finite" if loss is None else number_text(loss)

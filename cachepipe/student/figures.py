@@ -1,0 +1,102 @@
+"""A student's figures from its documents' sums, with their standard errors.
+
+A figure is a ratio R = sum(y) / sum(n) over m documents, each with a summed loss y and n loss tokens. Tokens of one
+document are alike, so the documents are taken as the independent draws. To first order a document moves R by
+
+    e = (y - R n) / sum(n),    and the standard error is sqrt(m / (m - 1) * sum(e^2))
+
+That is the ratio estimator's, as in cluster sampling. For a perplexity exp(R), e is multiplied by exp(R). For the
+difference of two students on the same documents it is the difference of their e, so a document's difficulty cancels.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cachepipe.divergences import DIVERGENCES
+from cachepipe.training.metrics import finite_or_none
+
+_AGAINST_TEACHER = (*DIVERGENCES, "top1_agreement")
+_PERPLEXITIES = {"perplexity": "cross_entropy", "teacher_perplexity": "teacher_cross_entropy"}
+# What an evaluation adds up over loss tokens. `distill_tokens` counts those that have a teacher's target.
+SUMS = (
+    *_AGAINST_TEACHER,
+    "cross_entropy",
+    "teacher_cross_entropy",
+    "accuracy",
+    "loss",
+    "distill_tokens",
+    "loss_tokens",
+)
+DocumentSums = NDArray[np.float64]  # [documents, SUMS]
+
+
+def means(sums: Mapping[str, float]) -> dict[str, float | None]:
+    """Return each figure's mean for a loss token, or None where the targets do not give it."""
+    tokens, distill_tokens = sums["loss_tokens"], sums["distill_tokens"]
+    # The teacher's figures stand beside the student's, so they must be of the same tokens.
+    has_teachers = distill_tokens == tokens and not math.isnan(sums["teacher_cross_entropy"])
+    return {
+        **{name: sums[name] / distill_tokens if distill_tokens else None for name in _AGAINST_TEACHER},
+        "cross_entropy": sums["cross_entropy"] / tokens,
+        "perplexity": _perplexity(sums["cross_entropy"] / tokens),
+        "teacher_cross_entropy": sums["teacher_cross_entropy"] / tokens if has_teachers else None,
+        "teacher_perplexity": _perplexity(sums["teacher_cross_entropy"] / tokens) if has_teachers else None,
+        "accuracy": sums["accuracy"] / tokens,
+    }
+
+
+def lower_bounds(target_kinds: Collection[str]) -> list[str]:
+    """Name the divergences of which targets of these kinds give only a lower bound."""
+    kinds = set(target_kinds) - {"none"}
+    return [name for name, each in DIVERGENCES.items() if not kinds.issubset(each.unbiased_on)]
+
+
+def column(sums: DocumentSums, name: str) -> NDArray[np.float64]:
+    return sums[:, SUMS.index(name)]
+
+
+def figures(sums: DocumentSums) -> dict[str, Any]:
+    """Return the means over these documents of one cache, their `standard_errors`, and what they were measured on."""
+    values = _means(sums)
+    errors = {name: None if value is None else _error(_influence(sums, name, value)) for name, value in values.items()}
+    counts = {"loss_tokens": round(column(sums, "loss_tokens").sum()), "documents": len(sums)}
+    return {**values, **counts, "standard_errors": errors}
+
+
+def difference(sums: DocumentSums, baseline: DocumentSums) -> dict[str, Any]:
+    """Return a student's figures less another's on the same documents, and their paired `standard_errors`."""
+    own, others = _means(sums), _means(baseline)
+    values = dict.fromkeys(name for name in own if not name.startswith("teacher_"))
+    errors = dict(values)
+    for name in values:
+        if own[name] is not None and others[name] is not None:
+            values[name] = own[name] - others[name]
+            errors[name] = _error(_influence(sums, name, own[name]) - _influence(baseline, name, others[name]))
+    return {**values, "standard_errors": errors}
+
+
+def _means(sums: DocumentSums) -> dict[str, Any]:
+    return finite_or_none(means(dict(zip(SUMS, sums.sum(0).tolist(), strict=True))))
+
+
+def _influence(sums: DocumentSums, name: str, value: float) -> NDArray[np.float64]:
+    """Each document's e, for the figure that has this value."""
+    if name in _PERPLEXITIES:
+        return value * _influence(sums, _PERPLEXITIES[name], math.log(value))
+    tokens = column(sums, "loss_tokens")
+    return (column(sums, name) - value * tokens) / float(tokens.sum())
+
+
+def _error(influence: NDArray[np.float64]) -> float | None:
+    count = len(influence)
+    if count < 2:
+        return None
+    return float(np.hypot.reduce(influence)) * math.sqrt(count / (count - 1))  # a perplexity's square may overflow
+
+
+def _perplexity(cross_entropy: float) -> float:
+    return math.inf if cross_entropy > 700 else math.exp(cross_entropy)
