@@ -14,7 +14,7 @@ PAGE_GROUPS = 50
 
 
 def prepare_page(path: Path) -> None:
-    """Make the page's folder before the evaluation. Refuses another kind of file, and a flag taken for a file's name."""
+    """Make the page's folder. Refuses another kind of file, and a flag that was taken for a file's name."""
     if (path.exists() or path.name.startswith("-")) and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--html {path}: give a file name that ends in .html.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -105,7 +105,7 @@ def evaluate_students(
     if not task.loss_tokens:
         raise InputError(f"The {split} split of {ledger.store.location} is empty. Give --split all.")
     # All are checked before the first one runs.
-    checked = [_student_spec(recipe, name, ledger) for name in students or [recipe.student.model]]
+    checked = [_student_spec(recipe, name, ledger) for name in students or [recipe.student.model or ""]]
 
     kept_tokens = task.loss_tokens if len(checked) > 1 else 0
     scores: list[_Scores] = []
@@ -143,7 +143,7 @@ def _open_cache(recipe: Recipe, manifests: Sequence[str]) -> Ledger:
     return ledger
 
 
-def _student_spec(recipe: Recipe, name: str | None, ledger: Ledger) -> StudentSpec:
+def _student_spec(recipe: Recipe, name: str, ledger: Ledger) -> StudentSpec:
     settings = recipe.student.model_copy(update={"model": name})
     source = student_source(settings, recipe.storage)
     tokenizer = checked_tokenizer(source, [ledger], may_borrow=settings.random_init)

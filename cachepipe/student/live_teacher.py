@@ -87,7 +87,7 @@ class LiveTeacher:
 
 @contextmanager
 def open_live_teacher(recipe: Recipe, ledger: Ledger, temperature: float, *, kept_tokens: int) -> Iterator[LiveTeacher]:
-    """Load the recipe's teacher for this cache. It keeps up to `kept_tokens` states in a temporary file, if they fit."""
+    """Load the recipe's teacher. It keeps the states of `kept_tokens` tokens in a temporary file, if they fit."""
     settings, identity = recipe.teacher, ledger.plan.identity
     source = teacher_source(settings, recipe.storage)
     checked_tokenizer(source, [ledger])

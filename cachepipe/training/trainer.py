@@ -346,8 +346,8 @@ class Trainer:
         """Record the run as done, and return its summary."""
         state, folder = self.state, self.job.folder
         evaluations = {"eval_before": state.first_eval, "eval_after": state.last_eval}
-        result = {"steps": state.step, "tokens": state.tokens, **folder.models(), **self.sizes, **evaluations}
-        result |= {"caches": caches} if (caches := self._mixed_caches()) else {}
+        mix = {"caches": caches} if (caches := self._mixed_caches()) else {}
+        result = {"steps": state.step, "tokens": state.tokens, **folder.models(), **self.sizes, **evaluations, **mix}
         logger.log_experiment({"student": self.job.name, "lr": self.job.recipe.optimizer.lr, **result})
         if self.dist.is_main:
             folder.write(result)
