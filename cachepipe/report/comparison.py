@@ -5,7 +5,7 @@ from typing import Any
 from cachepipe.report.wording import METRIC_LABELS, approximate_note, number_text
 
 Lines = list[list[str]]  # a table, whose first line is its header
-_FEWEST_DOCUMENTS = 10  # with fewer, a standard error is itself too uncertain for a verdict
+_T_FOR_FEW = (12.706, 4.303, 3.182)  # for 1 to 3 degrees of freedom, where the series in `t_quantile` is poor
 
 
 def students_of(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -67,22 +67,29 @@ def group_lines(result: dict[str, Any], most: int) -> tuple[str, Lines]:
 
 
 def verdicts(result: dict[str, Any]) -> list[str]:
-    """Say for each further student whether it is better than the first, by more than two standard errors."""
+    """Say for each further student whether it is better than the first, by a paired t-test at the 5% level."""
     (first, baseline), *others = students_of(result).items()
     name, sentences = baseline["ranked_by"], []
     for letter, student in others:
         change, error = student["difference"][name], student["difference"]["standard_errors"][name]
         if change is None:
             verdict = f"{letter} and {first} cannot be compared"
-        elif student["documents"] < _FEWEST_DOCUMENTS:
-            verdict = f"There are too few documents to tell {letter} from {first}"
-        elif abs(change) <= 2 * error:
+        elif error is None:
+            verdict = f"One document cannot tell {letter} from {first}"
+        elif abs(change) <= t_quantile(student["documents"] - 1) * error:
             verdict = f"{letter} and {first} do not differ clearly"
         else:
             verdict = f"{letter} is {'better' if change < 0 else 'worse'} than {first}"
         amount = figure_text(student["difference"], name, "+")
         sentences.append(f"{verdict}: in {METRIC_LABELS[name]}, {letter} - {first} is {amount}.")
     return sentences
+
+
+def t_quantile(degrees: int) -> float:
+    """Return the 97.5% quantile of Student's t to within 0.2%, by its series in 1 / degrees."""
+    if degrees <= len(_T_FOR_FEW):
+        return _T_FOR_FEW[degrees - 1]
+    return 1.96 + 2.372 / degrees + 2.823 / degrees**2 + 2.556 / degrees**3
 
 
 def _header(letters: list[str]) -> list[str]:

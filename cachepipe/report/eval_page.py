@@ -8,7 +8,7 @@ from cachepipe.errors import InputError
 from cachepipe.report.comparison import error_note, figure_lines, group_lines, measured_on, students_of, verdicts
 from cachepipe.report.page import columns, page, table, tag
 from cachepipe.report.wording import METRIC_LABELS
-from cachepipe.report.worst import worst_legend, worst_sections
+from cachepipe.report.worst import worst_sections
 
 PAGE_GROUPS = 50
 
@@ -38,7 +38,7 @@ def write_eval_page(result: dict[str, Any], path: Path) -> str:
     label = METRIC_LABELS[first["ranked_by"]]
     for letter, student in students.items():
         if documents := student.get("worst_documents"):
-            parts += [tag("h2", f"The worst documents{letter and f' for {letter}'}"), worst_legend(label)]
+            parts += [tag("h2", f"The worst documents{letter and f' for {letter}'}")]
             parts += worst_sections(documents, label)
     replace_text(path, page("evaluation", result["cache"].rpartition("/")[2], parts))
     return str(path.resolve())

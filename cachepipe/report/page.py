@@ -54,7 +54,7 @@ svg polyline { fill: none; stroke: currentColor; stroke-width: 1.6; } svg circle
 .learned { border-bottom: 2px solid var(--first);
   background: color-mix(in srgb, var(--first) calc(var(--confidence) * 45%), transparent); }
 .scored { background: color-mix(in srgb, var(--bad) calc(var(--loss) * 55%), transparent); }
-.learned:hover, .scored:hover, .scored:focus { outline: 1px solid var(--ink); }
+.learned:hover, .scored:hover { outline: 1px solid var(--ink); }
 .wide { overflow-x: auto; } .wide td { white-space: nowrap; } .wide th { min-width: 7em; overflow-wrap: anywhere; }
 .guesses { margin-top: 6px; font: 13px/1.5 ui-monospace, monospace; } .guesses td { white-space: pre; }
 [data-guesses]:hover::after { content: attr(data-guesses); position: fixed; left: 50%; bottom: 16px;

@@ -11,7 +11,7 @@ from cachepipe.durable import replace_text
 from cachepipe.report.charts import curves
 from cachepipe.report.page import columns, page, table, tag, tiles
 from cachepipe.report.wording import approximate_note, metric_labels, metric_text, number_text, short_names
-from cachepipe.report.worst import worst_legend, worst_sections
+from cachepipe.report.worst import worst_sections
 from cachepipe.training.evaluation import EXAMPLES
 from cachepipe.training.metrics import read_metrics
 from cachepipe.training.worst import WORST_DOCUMENTS
@@ -103,7 +103,7 @@ def _worst_documents(path: Path, step: int, labels: dict[str, str]) -> list[Mark
     if not path.exists() or (record := json.loads(path.read_bytes()))["step"] != step:
         return []
     label = labels.get(record["metric"], record["metric"])
-    return [tag("h2", "The worst held-out documents"), worst_legend(label), *worst_sections(record["documents"], label)]
+    return [tag("h2", "The worst held-out documents"), *worst_sections(record["documents"], label)]
 
 
 def _examples(path: Path) -> list[Markup]:

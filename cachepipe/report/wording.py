@@ -66,7 +66,7 @@ def metric_text(metrics: dict[str, Any], name: str) -> str | None:
 
 
 def number_text(value: float, sign: str = "") -> str:
-    return f"{value:{sign}{'.4f' if abs(value) < 1000 else '.4g'}}"
+    return f"{value:{sign}z{'.4f' if abs(value) < 1000 else '.4g'}}"
 
 
 def approximate_note(metrics: dict[str, Any], name: str) -> str:

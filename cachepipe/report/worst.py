@@ -8,26 +8,19 @@ from cachepipe.report.page import columns, tag
 from cachepipe.report.wording import number_text
 from cachepipe.training.worst import badness
 
-_DARKEST = 5.0  # nats
+_LEAST_DARKEST = 1.0  # in nats, so that a student near its teacher stays pale
 _LISTED_TOKENS = 3
 _CONTEXT_CHARACTERS = 24
 
 
-def worst_legend(label: str) -> Markup:
-    return tag(
-        "p",
-        f"By their mean {label}. A darker token has more of it, and grey ones are not scored. Hover over a token to "
-        "see the best guesses in its place. Each table has the tokens that cost most.",
-        class_="note",
-    )
-
-
 def worst_sections(documents: list[dict[str, Any]], label: str) -> list[Markup]:
-    """Return a heading, the text and a table for each document, as `WorstDocuments` gives them. `label` is the loss."""
-    parts = []
+    """Return a legend, and then each document's heading, text and table. `label` names the loss."""
+    losses = sorted(token["loss"] or 0 for each in documents for token in each["tokens"] if token["scored"])
+    darkest = max(_LEAST_DARKEST, losses[len(losses) * 99 // 100])
+    parts = [_legend(label, darkest)]
     for document in documents:
         loss = f"{label} {_loss_text(document['loss'])} on {document['loss_tokens']:,} loss tokens"
-        spans = [_span(token, label) for token in document["tokens"]]
+        spans = [_span(token, label, darkest) for token in document["tokens"]]
         parts += [
             tag("h3", f"{document['source']} · {loss}"),
             tag("div", "… " * document["cut_before"], *spans, " …" * document["cut_after"], class_="text"),
@@ -36,12 +29,21 @@ def worst_sections(documents: list[dict[str, Any]], label: str) -> list[Markup]:
     return parts
 
 
-def _span(token: dict[str, Any], label: str) -> Markup:
+def _legend(label: str, darkest: float) -> Markup:
+    return tag(
+        "p",
+        f"By their mean {label}. A darker token has more of it, up to {darkest:.3g}, and grey ones are not scored. "
+        "Hover over a token to see the best guesses in its place. Each table has the tokens that cost most.",
+        class_="note",
+    )
+
+
+def _span(token: dict[str, Any], label: str, darkest: float) -> Markup:
     if not token["scored"]:
         return tag("span", token["text"], class_="unlearned")
     lines = [f"{label} {_loss_text(token['loss'])}"]
     lines += [f"{model}: {_guesses_text(token[model])}" for model in ("teacher", "student") if token[model]]
-    shade = min(max(badness(token["loss"]), 0) / _DARKEST, 1)
+    shade = min(max(badness(token["loss"]), 0) / darkest, 1)
     return tag("span", token["text"], class_="scored", style=f"--loss:{shade:.2f}", data_guesses="\n".join(lines))
 
 

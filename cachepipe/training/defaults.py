@@ -24,6 +24,8 @@ _SMALLEST_MICRO_BATCH = 2048  # below it a GPU waits for the host to launch its 
 _TOKENS_PER_SHUFFLE_UNIT = 8192  # a unit has about 32 times as many, so a window lasts about 32 steps
 _MOST_RANKS = 1024
 _EVALUATIONS = 10  # after the one at step 0: enough for a curve
+# What a GPU trains on while `best/` is written: 4 bytes a weight at 1 GB/s, against 6 FLOPs a token at 400 TFLOP/s.
+_EXPORT_TOKENS_PER_GPU = 2**18
 
 
 @dataclass(frozen=True)
@@ -107,11 +109,12 @@ def choose_defaults(
     return chosen | next(fitting, options[-1])
 
 
-def choose_eval_every(job: TrainJob, steps: int) -> int:
+def choose_eval_every(job: TrainJob, steps: int, dist: DistContext) -> int:
     """Return `eval.every` or, unless it is set, a tenth of a short run of this many steps.
 
-    Between two evaluations the run trains on at least as many tokens as one reads, and for one step more, since each
-    may write `best/`. An evaluation has no backward pass, so it then takes the smaller part of the time.
+    Between two evaluations the run trains on at least as many tokens as one reads, and for as long again as it takes
+    to write `best/`: one step, or more on GPUs. An evaluation has no backward pass, so it then takes the smaller part
+    of the time.
     """
     recipe = job.recipe
     if recipe.eval.every is not None:
@@ -119,7 +122,8 @@ def choose_eval_every(job: TrainJob, steps: int) -> int:
     if job.data:
         schedule = job.data.schedule(recipe.train, sized=not recipe.train.follow)
         step_tokens = min(schedule.tokens / schedule.steps, schedule.epoch_tokens or math.inf)
-        eval_steps = job.data.evaluated_tokens(recipe.train) / step_tokens
+        export_tokens = _EXPORT_TOKENS_PER_GPU * dist.world_size if dist.device.type == "cuda" else 0
+        eval_steps = (job.data.evaluated_tokens(recipe.train) + export_tokens) / step_tokens
     else:
         eval_steps = recipe.rounds.steps * recipe.rounds.eval_prompts / recipe.rounds.prompts
     return min(LONG_RUN_EVAL_EVERY, math.ceil(max(steps / _EVALUATIONS, eval_steps + 1)))

@@ -153,7 +153,7 @@ class Trainer:
         self.collator = replace(collator, skipped=frozenset(settings.skip_documents))
         self.loader = job.build_loader(self.objective, self.collator, dist, settings)
         self._held_out = HeldOutChunks(self.loader, self.collator, dist)
-        self.eval_every = choose_eval_every(job, self.loader.expected_steps)
+        self.eval_every = choose_eval_every(job, self.loader.expected_steps, dist)
         if optimizer.schedule == "wsd":  # its warm-up must stay as it is if the run is made longer
             job = job.updated({"optimizer": {"warmup_steps": warmup_steps(optimizer, self.loader.expected_steps)}})
         self.job, self._peak_flops = job, dist.sum(peak_flops(dist.device, self.objective.dtype))[0]

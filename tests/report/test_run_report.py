@@ -4,10 +4,12 @@ import json
 import re
 
 import pytest
+import torch
 
 from cachepipe.config.recipe import load_recipe
 from cachepipe.student.run import prepare
 from cachepipe.training.defaults import choose_eval_every
+from cachepipe.training.distributed import DistContext
 from tests import tiny
 from tests.commands import metrics, run
 from tests.report.test_pages import words
@@ -34,15 +36,17 @@ def eval_steps(out):
 
 
 def test_the_default_gives_ten_points_unless_evaluation_would_dominate(job):
-    def every(steps, **settings):
+    def every(steps, device="cpu", **settings):
         flags = {"train.manifests": str(job["manifest"]), "student.model": str(job["student"]), "train.steps": steps}
-        return choose_eval_every(prepare(load_recipe(flags=flags | {"train.out": str(job["out"])} | settings)), steps)
+        prepared = prepare(load_recipe(flags=flags | {"train.out": str(job["out"])} | settings))
+        return choose_eval_every(prepared, steps, DistContext(torch.device(device)))
 
     assert [every(steps) for steps in (1, 20, 95, 5000, 10**6)] == [2, 2, 10, 500, 500]
     held_out = run("inspect", job["manifest"], quick=True)["eval_documents"]
     one_document = {"train.batch_tokens": 1}  # in a step
     assert every(20, **one_document) == pytest.approx(held_out + 1, abs=1) and held_out > 4
     assert every(20, **one_document, **{"eval.max_tokens": 10}) == 2
+    assert every(1000, "cuda") > every(1000) == 100
     assert (every(20, **{"eval.every": 0}), every(20, **{"eval.every": 7})) == (0, 7)
 
 

@@ -13,6 +13,7 @@ import torch
 
 import cachepipe
 from cachepipe.cli.evaluation import describe_evaluation
+from cachepipe.report.comparison import t_quantile
 from cachepipe.student import evaluate, guesses
 from cachepipe.student.breakdown import breakdown, source_name
 from cachepipe.student.figures import SUMS, difference, figures
@@ -145,16 +146,23 @@ def test_the_worst_documents_have_each_tokens_loss_and_guesses(exact, shown, cac
                 assert [token[role][0][0] for token in scored] == [tokenizer.decode([id_]) for id_ in ids]
 
 
-def test_one_document_has_no_standard_error_and_two_give_no_verdict(cached, saved):
+def test_one_document_has_no_standard_error_and_gives_no_verdict(cached, saved):
     job = {"manifest": cached(), "student": [saved(seed=1), saved()]}
     result = json.loads(run("eval", max_tokens=1, by="source", **job).out)
     second = result["students"][1]
     for part in (second, second["difference"], second["groups"][0]):
         assert set(part["standard_errors"].values()) == {None}
     text = describe_evaluation(result)
-    assert "±" not in text and "too few documents to tell B from A" in text
+    assert "±" not in text and "One document cannot tell B from A" in text
     ran = run("eval", split="all", json=False, **job)
     assert "B is better than A" in ran.out and "100%" in ran.err.split("eval 2 of 2")[-1]
+
+
+@pytest.mark.parametrize("degrees", [1, 2, 3, 4, 5, 9, 30, 1000])
+def test_the_t_quantile_leaves_five_percent_outside(degrees):
+    grid = torch.linspace(0, t_quantile(degrees), 2000, dtype=torch.float64)
+    inside = 2 * torch.trapezoid(torch.distributions.StudentT(float(degrees)).log_prob(grid).exp(), grid)
+    assert inside.item() == pytest.approx(0.95, abs=5e-4)
 
 
 def test_of_very_many_documents_only_the_worst_are_listed():

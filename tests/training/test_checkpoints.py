@@ -165,7 +165,7 @@ def test_a_failure_in_the_last_evaluation_costs_no_training_and_repeats_no_line(
     run("train", steps=3, **job)
     shutil.rmtree(job["out"] / "final")
     run("train", steps=3, **job)
-    assert [line["step"] for line in metrics(job["out"], "eval")] == [0, 3]
+    assert [line["step"] for line in metrics(job["out"], "eval")] == [0, 2, 3]
 
 
 def test_a_finished_model_and_a_users_own_files_are_never_replaced(job, tmp_path):
