@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import cachepipe
+from cachepipe.logs import progress
 from cachepipe.training.collate import Collator
-from cachepipe.training.metrics import MetricsLogger
 from tests import tiny
 from tests.commands import metrics, run
 
@@ -120,14 +120,12 @@ def test_a_mix_says_how_often_it_passes_over_each_cache(job, cached):
 
 
 def test_a_run_of_one_step_says_so_and_shows_progress_within_it(job, monkeypatch):
-    start = MetricsLogger.progress_bar
-
-    def eager(self, *arguments):
-        bar = start(self, *arguments)
+    def eager(*arguments, **options):
+        bar = progress(*arguments, **options)
         bar.mininterval = 0
         return bar
 
-    monkeypatch.setattr(MetricsLogger, "progress_bar", eager)
+    monkeypatch.setattr("cachepipe.training.metrics.progress", eager)
     ran = run("train", micro_batch_tokens=200, **job | {"steps": None})
     assert "Lower --batch-tokens" in ran.err and "micro-batch 2 of" in ran.err
 
