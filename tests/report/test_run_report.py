@@ -50,6 +50,7 @@ def test_the_default_gives_ten_points_unless_evaluation_would_dominate(job):
     assert (every(20, **{"eval.every": 0}), every(20, **{"eval.every": 7})) == (0, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recorded", "steps"), [("", [0, 2, 4, 5]), ("every = 500\n", [0, 5])])
 def test_a_resumed_run_keeps_the_default_that_it_began_with(recorded, steps, job, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Crash):
@@ -101,6 +102,7 @@ def test_a_mix_shows_each_cache_and_the_worst_documents(parallel, job, cached, o
         assert f"{found['source']} · forward KL {found['loss']:.4f}" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("evaluated", ["own", "another", "none"])
 def test_a_mix_with_plain_text_has_a_page_however_it_is_evaluated(evaluated, job, cached, other_data):
     settings = {"own": {}, "another": {"eval.manifest": cached()}, "none": {"eval.max_tokens": 0}}[evaluated]

@@ -204,6 +204,7 @@ def test_typed_changes_apply_to_every_student_and_a_files_to_none(cached, saved,
     assert all(abs(each["forward_kl"]) < 0.01 for each in whole) and cut[0]["forward_kl"] == cut[1]["forward_kl"] > 0.05
 
 
+@pytest.mark.slow
 def test_a_teacher_whose_states_do_not_fit_runs_again(cached, saved, monkeypatch):
     job = {"manifest": cached(tokens_only=True), "student": [saved(seed=1), saved("gpt2")], "teacher": saved()}
     kept, usage = run("eval", **job), shutil.disk_usage("/")._replace(free=100)
