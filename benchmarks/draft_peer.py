@@ -123,7 +123,7 @@ def measure(options, folder):
 
     def scores():
         chunks = HeldOutChunks(trainer.loader, trainer.collator, trainer.dist)
-        return evaluate(trainer.objective, chunks, trainer.dist)
+        return evaluate(trainer.objective, chunks, trainer.dist).metrics
 
     own = scores()
     harness.report("bytes a token, ours", compact["shard_bytes"] / compact["tokens"], note=f"{tokens} tokens")

@@ -10,8 +10,16 @@ from cachepipe.errors import CachepipeError, DamagedCacheError, InputError
 from cachepipe.version import VERSION as __version__
 
 if _TYPE_CHECKING:
-    from cachepipe.api.functions import build_cache, export, train
-    from cachepipe.api.results import CacheEstimate, CacheResult, ExportResult, TrainPlan, TrainResult
+    from cachepipe.api.functions import build_cache, evaluate, export, train
+    from cachepipe.api.results import (
+        CacheEstimate,
+        CacheResult,
+        Comparison,
+        EvalResult,
+        ExportResult,
+        TrainPlan,
+        TrainResult,
+    )
     from cachepipe.cache.reader import Cache, open_cache
     from cachepipe.documents import Document
     from cachepipe.losses.fused import sparse_kl
@@ -24,8 +32,10 @@ __all__ = [
     "CacheResult",
     "CacheTrainer",
     "CachepipeError",
+    "Comparison",
     "DamagedCacheError",
     "Document",
+    "EvalResult",
     "ExportResult",
     "InputError",
     "Targets",
@@ -33,6 +43,7 @@ __all__ = [
     "TrainResult",
     "__version__",
     "build_cache",
+    "evaluate",
     "export",
     "open_cache",
     "sparse_kl",
@@ -40,8 +51,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("build_cache", "train", "export"), "api.functions"),
+    **dict.fromkeys(("build_cache", "train", "evaluate", "export"), "api.functions"),
     **dict.fromkeys(("CacheEstimate", "CacheResult", "ExportResult", "TrainPlan", "TrainResult"), "api.results"),
+    **dict.fromkeys(("Comparison", "EvalResult"), "api.results"),
     "CacheTrainer": "student.cache_trainer",
     "Cache": "cache.reader",
     "open_cache": "cache.reader",

@@ -80,6 +80,13 @@ class TrainFlags(RecipeFlags, total=False):
 
 
 class EvalFlags(RecipeFlags, total=False):
+    manifest: Manifest | None
+    teacher: Location | None
+    split: Literal["eval", "train", "all"] | None
+    max_tokens: int | None
+    by: Literal["source", "document"] | None
+    max_groups: int | None
+    html: Location | None
     temperature: Annotated[float | None, "loss.temperature"]
     micro_batch_tokens: Annotated[int | None, "train.micro_batch_tokens"]
 

@@ -1,12 +1,24 @@
 """`build_cache`, `train`, `evaluate` and `export`. Each checks its keywords before it imports torch."""
 
+import logging
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
-from cachepipe.api.flags import CacheFlags, ExportFlags, Location, TrainFlags
-from cachepipe.api.keywords import listing, location, recipe_of
-from cachepipe.api.results import CacheEstimate, CacheResult, ExportResult, TrainPlan, TrainResult
+from cachepipe.api.flags import CacheFlags, EvalFlags, ExportFlags, Location, TrainFlags
+from cachepipe.api.keywords import listing, location, locations, recipe_of
+from cachepipe.api.results import (
+    CacheEstimate,
+    CacheResult,
+    Comparison,
+    EvalResult,
+    ExportResult,
+    TrainPlan,
+    TrainResult,
+)
 from cachepipe.errors import InputError
 
+log = logging.getLogger(__name__)
 MAX_GPUS = 2**16
 
 
@@ -63,6 +75,55 @@ def train(
             return TrainPlan(**plan(prepare(recipe, dry_run=True), gpus))
         result = train_student(recipe)
         return None if result is None else TrainResult(**result | {"report": write_run_page(result)})
+
+
+@overload
+def evaluate(*, student: Location | None = None, **flags: Unpack[EvalFlags]) -> EvalResult: ...
+@overload
+def evaluate(*, student: Sequence[Location], **flags: Unpack[EvalFlags]) -> EvalResult | Comparison: ...
+@listing(EvalFlags)
+def evaluate(
+    *, student: Location | Sequence[Location] | None = None, **flags: Unpack[EvalFlags]
+) -> EvalResult | Comparison:
+    """Measure a student against a cache, as `cachepipe eval` does. Several give a `Comparison`.
+
+    The keywords are that command's flags.
+
+        measured = cachepipe.evaluate(manifest="caches/chats", student="runs/chats/final", by="source")
+    """
+    students = locations(student, "student")
+    recipe, typed = recipe_of("eval", EvalFlags, flags, {"student.model": students[0]} if students else None)
+    for name in ("max_tokens", "max_groups"):
+        if (count := flags.get(name)) is not None and not (type(count) is int and count >= 1):
+            raise InputError(f"{name} must be a whole number from 1, and not {count!r}.")
+    if teacher := location(flags.get("teacher"), "teacher"):
+        recipe = recipe.updated({"teacher": {"model": teacher}})
+    elif keys := [key for key in typed if key.startswith("teacher.")]:
+        log.warning("%s has no effect on `cachepipe eval` without --teacher.", keys[0])
+    html, by = location(flags.get("html"), "html"), flags.get("by")
+    if flags.get("max_groups") and not (by or html):
+        log.warning("--max-groups has no effect without --by.")
+    from cachepipe.api.process import as_guest
+    from cachepipe.report.eval_page import prepare_page, write_eval_page
+    from cachepipe.student.evaluate import evaluate_students
+    from cachepipe.training.worst import SHOWN_DOCUMENTS
+
+    with as_guest():
+        if html:
+            prepare_page(Path(html))
+        result = evaluate_students(
+            recipe.with_typed_student([key.removeprefix("student.") for key in typed if key.startswith("student.")]),
+            locations(flags.get("manifest"), "manifest"),
+            [recipe.student.model or "", *students[1:]],
+            split=flags.get("split") or "eval",
+            live_teacher=bool(teacher),
+            max_tokens=flags.get("max_tokens"),
+            by=by or ("source" if html else None),
+            most_groups=flags.get("max_groups"),
+            worst_documents=SHOWN_DOCUMENTS if html else 0,
+        )
+        result |= {"report": write_eval_page(result, Path(html))} if html else {}
+    return Comparison(**result) if "students" in result else EvalResult(**result)
 
 
 @listing(ExportFlags)

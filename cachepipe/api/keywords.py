@@ -43,16 +43,23 @@ def listing(flags: type) -> Callable[[Function], Function]:
     return decorate
 
 
-def recipe_of(command: str, flags: type, keywords: Mapping[str, Any]) -> tuple[Recipe, list[str]]:
-    """Return the recipe of a call, and the keys that the call itself sets. A keyword that is None sets nothing."""
+def recipe_of(
+    command: str, flags: type, keywords: Mapping[str, Any], more: Mapping[str, Any] | None = None
+) -> tuple[Recipe, list[str]]:
+    """Return the recipe of a call, and the keys that the call itself sets. A keyword that is None sets nothing.
+
+    `more` has further flags, by their keys in the recipe.
+    """
     keys = recipe_keys(flags)
-    for name in keywords.keys() - get_type_hints(flags).keys():
-        nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, [*keys, "settings"], 1))
+    known = get_type_hints(flags)
+    for name in keywords.keys() - known.keys():
+        nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
         raise UnknownKeywordError(
             f"`cachepipe {command}` has no flag {name}.{nearest} Any key of a recipe goes in settings=, as in "
             '{"storage.local_size": "50GB"}.'
         )
     given = {keys[name]: plain(value) for name, value in keywords.items() if name in keys and value is not None}
+    given |= more or {}
     settings = keywords.get("settings")
     if isinstance(settings, Assignments):
         assignments, fallbacks = dict(settings), settings.fallbacks
@@ -77,6 +84,12 @@ def plain(value: Any) -> Any:
             "use cachepipe.CacheTrainer."
         )
     return getattr(value, "location", value)
+
+
+def locations(value: Any, name: str) -> list[str]:
+    """Return the paths or names of a keyword that takes one or several."""
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [location(each, name) or "" for each in values]
 
 
 def location(value: Any, name: str) -> str | None:

@@ -82,6 +82,49 @@ class HeldOutMetrics(Metrics):
     """A run's metrics on its held-out documents, after `step` updates."""
 
     step: int
+    caches: list[dict[str, Any]] | None = None  # in a mix, the metrics on each cache
+
+
+class Figures(Metrics):
+    """Metrics with their standard errors over documents. `difference` is from the first student, with paired errors."""
+
+    documents: int | None = None
+    standard_errors: dict[str, float | None]
+    difference: "Figures | None" = None
+
+
+class Group(Figures):
+    """The figures on one source or one document."""
+
+    name: str
+
+
+class EvalResult(Figures):
+    """A student's figures on a cache. With a live teacher they are `dense`, and `from_cache` has the cache's."""
+
+    student: str
+    cache: str
+    split: str
+    temperature: float
+    dense: bool
+    ranked_by: str
+    from_cache: Figures | None = None
+    by: str | None = None
+    group_count: int | None = None
+    groups: list[Group] | None = None
+    worst_documents: list[dict[str, Any]] | None = None
+    report: str | None = None
+
+
+class Comparison(Result):
+    """Several students' figures on the same documents."""
+
+    students: list[EvalResult]
+    cache: str
+    split: str
+    temperature: float
+    dense: bool
+    report: str | None = None
 
 
 class TrainResult(Result):

@@ -30,7 +30,7 @@ run_flags = stacked(
     setting("--seed", "train.seed", "Seeds the data order and new weights. [0]", type=int),
     setting("--workers", "train.workers", "Processes on this node. [one for each GPU]", type=int),
     setting("--save-every", "train.save_every", "Steps between checkpoints. [500]", type=int),
-    setting("--eval-every", "eval.every", "Steps between evaluations. [500]", type=int),
+    setting("--eval-every", "eval.every", "Steps between evaluations; fewer in a short run. [500]", type=int),
     setting(
         "--skip-document",
         "train.skip_documents",

@@ -1,6 +1,5 @@
 """The commands that train, sample and export students."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -144,7 +143,7 @@ def sample(recipe: "Recipe") -> Outcome:
     if flags["teacher__model"]:
         result = sampling.sample(recipe, "teacher")
     else:
-        result = sampling.sample(as_typed(_with_typed_engine(recipe)), "student")
+        result = sampling.sample(_with_typed_engine(recipe).with_typed_student(typed_keys("student")), "student")
     rows = {
         "file": result["out"],
         "replies": f"{result['documents']:,}, of which {result['unfinished']:,} ran into the length limit",
@@ -193,12 +192,3 @@ def _with_typed_engine(recipe: "Recipe") -> "Recipe":
     }
     typed = {key: getattr(teacher, key) for key in ENGINE_KEYS if key in keys} | {"vllm": vllm}
     return recipe.model_copy(update={"teacher": TeacherSettings.model_validate(typed)})
-
-
-def as_typed(recipe: "Recipe") -> "Recipe":
-    """Drop a recipe file's changes to its student, if another is typed, or if it is a run's own result."""
-    keys, folder = typed_keys("student"), Path(recipe.student.model or "").expanduser()
-    if "model" not in keys and not (folder.name in ("final", "best") and (folder.parent / "run.json").exists()):
-        return recipe
-    kept = [*keys, "group_size"] if "quantize" in keys else keys
-    return recipe.model_copy(update={"student": recipe.student.unchanged(except_for=kept)})

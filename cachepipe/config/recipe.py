@@ -3,7 +3,7 @@
 import difflib
 import json
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -59,6 +59,17 @@ class Recipe(Section):
     def updated(self, changes: Changes) -> "Recipe":
         """Return the recipe with these values, which then count as set."""
         return self.model_copy(update={name: getattr(self, name).model_copy(update=changes[name]) for name in changes})
+
+    def with_typed_student(self, typed: Collection[str]) -> "Recipe":
+        """Drop a file's changes to its student, if another is typed, or if it is a run's own result.
+
+        `typed` has the keys of `[student]` that do not come from the file.
+        """
+        folder = Path(self.student.model or "").expanduser()
+        if "model" not in typed and not (folder.name in ("final", "best") and (folder.parent / "run.json").exists()):
+            return self
+        kept = [*typed, "group_size"] if "quantize" in typed else typed
+        return self.model_copy(update={"student": self.student.unchanged(except_for=kept)})
 
 
 def load_recipe(

@@ -31,7 +31,7 @@ from cachepipe.student.build import Student, build_student
 from cachepipe.student.export import check_student, write_student
 from cachepipe.student.figures import SUMS, lower_bounds, means
 from cachepipe.student.guesses import ScoredTokens, add_worst
-from cachepipe.student.loss_spec import LossSpec
+from cachepipe.student.loss_spec import LossSpec, distillation_term
 from cachepipe.targets import ExactTargets, LMHead, SparseTargets, Targets
 from cachepipe.tensors import block_rows, chunk_rows, move
 from cachepipe.training.collate import LossGroup, MicroBatch
@@ -122,8 +122,7 @@ class DistillObjective(Objective):
         return sums
 
     def _term(self, targets: Targets, divergence: str, weight: float = 1.0) -> Term:
-        loss = self.settings
-        return Term(targets, weight, divergence, loss.teacher_share(divergence), loss.control_variate, loss.tail_weight)
+        return distillation_term(targets, self.settings, divergence, weight)
 
     def _ce_weight(self, group: LossGroup) -> float:
         """The share of cross-entropy. On the student's own replies it would only reinforce what they already are."""
