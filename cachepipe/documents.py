@@ -50,6 +50,7 @@ class Rendered:
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> count
     altered: dict[str, int] = field(default_factory=dict)  # kept but changed, such as "cut" -> count
     source_rows: dict[str, int] = field(default_factory=dict)  # source name -> rows read from it
+    unread: dict[str, int] = field(default_factory=dict)  # field -> rows in which it is filled and not read
 
 
 @dataclass(frozen=True, eq=False)

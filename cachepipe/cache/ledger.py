@@ -12,6 +12,7 @@ from typing import TypeVar
 from cachepipe.cache import records
 from cachepipe.cache.mirror import check_size
 from cachepipe.cache.records import Assets, Commit, Counts, End, Manifest, Plan, damaged, dump_record, load_record
+from cachepipe.cache.row_warnings import cure_of, unread_text
 from cachepipe.cache.store.base import HTTP, Store
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.errors import CachepipeError, InputError
@@ -138,7 +139,7 @@ class Ledger:
 
         total = Counts.total(counts())
         if not total.documents:
-            raise nothing_kept(total.rows, total.dropped)
+            raise nothing_kept(total.rows, total.dropped, total.unread)
         manifest = Manifest(location=self.store.location, plan=self.plan, counts=total, unit_documents=unit_documents)
         self.store.replace(records.MANIFEST, dump_record(manifest))
         return Ledger(self.store, self.plan, manifest)
@@ -157,13 +158,11 @@ def read_record(store: Store, kind: type[records.Kind], name: str) -> records.Ki
     return None if data is None else load_record(kind, data, store.url(name))
 
 
-def nothing_kept(rows: int, dropped: dict[str, int]) -> InputError:
-    """Make the error for a source of which every row was dropped, with advice that suits the reasons."""
+def nothing_kept(rows: int, dropped: dict[str, int], unread: dict[str, int] | None = None) -> InputError:
+    """Make the error for a source of which every row was dropped, with the cure of the commonest reason."""
     reasons = ", ".join(f"{reason}: {count}" for reason, count in dropped.items())
-    advice = "Check the data's fields and --max-length."
-    if "no_assistant_turn" in dropped:
-        advice = "Name the replies' field with --reply-field, or have a model write them with `cachepipe sample`."
-    return InputError(f"All {rows} rows were dropped ({reasons}). {advice}")
+    left_out = f" Fields that were not read: {unread_text(unread)}." if unread else ""
+    return InputError(f"All {rows} rows were dropped ({reasons}). {cure_of(dropped)}{left_out}")
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], store: Store) -> Iterator[Result]:

@@ -25,6 +25,7 @@ ASSETS = "assets/index.json"
 END = "commits/end.json"
 MAX_RECORD_BYTES = 2**26
 MAX_UNITS = 2**22
+MAX_UNREAD_NAMES, MAX_UNREAD_NAME_LENGTH, OTHER_UNREAD = 32, 80, "(other fields)"
 
 SPARSE_CODEC = "sparse/2"  # the default, which a new cache gets
 # The keys of `codec.SPARSE_CODECS`. That module imports torch, and this one must not.
@@ -193,6 +194,19 @@ class Counts(Record):
     dropped: dict[str, Count] = {}  # reason -> count
     altered: dict[str, Count] = {}  # kept but changed: reason -> count
     source_rows: dict[str, Count] = {}  # source name -> rows read from it
+    unread: dict[str, Count] = {}  # field or key of a message -> rows in which it is filled and not read
+
+    @field_validator("unread")
+    @classmethod
+    def _few_short_names(cls, unread: dict[str, int]) -> dict[str, int]:
+        """Keep the commonest names, and add up the others. Data may have any number of names, of any length."""
+        counts: Counter[str] = Counter()
+        for name, rows in unread.items():
+            counts[name[:MAX_UNREAD_NAME_LENGTH].encode(errors="replace").decode()] += rows
+        others = counts.pop(OTHER_UNREAD, 0)
+        ranked = sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))
+        others += sum(rows for _, rows in ranked[MAX_UNREAD_NAMES:])
+        return dict(ranked[:MAX_UNREAD_NAMES]) | ({OTHER_UNREAD: others} if others else {})
 
     @classmethod
     def total(cls, parts: Iterable["Counts"]) -> Self:
@@ -202,8 +216,10 @@ class Counts(Record):
             for name, value in part:
                 if name == "longest_document":
                     sums[name] = max(sums[name], value)
+                elif isinstance(value, dict):
+                    sums[name].update({key: count for key, count in value.items() if count})
                 else:
-                    sums[name] += Counter(value) if isinstance(value, dict) else value
+                    sums[name] += value
         return cls.model_validate(sums)
 
     def summary(self) -> dict[str, Any]:

@@ -158,7 +158,7 @@ data_flags = stacked(
         metavar="SOURCE",
     ),
     setting("--text-field", "data.text_field", "The field that holds plain text.", metavar="NAME"),
-    setting("--prompt-field", "data.prompt_field", "The field that holds the prompt.", metavar="NAME"),
+    setting("--prompt-field", "data.prompt_field", "The prompt's field, or several with commas.", metavar="NAME"),
     setting("--reply-field", "data.reply_field", "The field that holds the reply.", metavar="NAME"),
     setting("--chat-template", "data.chat_template", "A Jinja file to use as the chat template.", metavar="FILE"),
     setting(

@@ -1,13 +1,16 @@
 """The `[data]` table: where the source rows are, and how they become documents."""
 
+from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from cachepipe.config.base import Section
+from cachepipe.config.base import Names, Section
+from cachepipe.errors import InputError
 
 Shape = Literal["tokens", "messages", "sharegpt", "exchange", "alpaca", "text"]
+LATEST_ROW_RULES = 2
 
 
 class FieldNames(Section):
@@ -22,11 +25,25 @@ class FieldNames(Section):
     messages_field: str | None = None
     """The field that holds a list of chat messages, if it is not `messages`."""
 
-    prompt_field: str | None = None
-    """The field that holds the user's side of one exchange, if it is not `prompt`."""
+    prompt_field: str | list[str] | None = None
+    """The field that holds the user's side of one exchange, if it is not `prompt`. Several are joined in order."""
 
     reply_field: str | None = None
     """The field that holds the assistant's side of one exchange, if it is not `completion` or Alpaca's `output`."""
+
+    @field_validator("prompt_field")
+    @classmethod
+    def _one_name_is_no_list(cls, names: str | list[str] | None) -> str | list[str] | None:
+        if names == []:
+            raise ValueError("it is empty; name a field, or leave it out")
+        return names[0] if isinstance(names, list) and len(names) == 1 else names
+
+    @property
+    def prompt_fields(self) -> list[str]:
+        """The fields of the prompt. Commas separate them, though a row's own field with such a name comes first."""
+        if isinstance(self.prompt_field, str):
+            return [name.strip() for name in self.prompt_field.split(",") if name.strip()]
+        return self.prompt_field or []
 
     @property
     def names_exchange(self) -> bool:
@@ -42,7 +59,7 @@ class FieldNames(Section):
             return "sharegpt" if self.shape == "sharegpt" else "messages"
         return "exchange" if self.names_exchange else self.shape
 
-    def named(self) -> dict[str, str]:
+    def named(self) -> dict[str, Any]:
         """Return those of the shape and the field names that are set."""
         return {key: name for key in FieldNames.model_fields if (name := getattr(self, key)) is not None}
 
@@ -76,6 +93,12 @@ class RenderSettings(FieldNames):
     max_length: int = Field(default=2048, ge=2, le=2**20)
     """The most tokens in a document: longer text is split into windows, and a longer chat is cut."""
 
+    when_too_long: Literal["cut", "drop"] = "cut"
+    """What becomes of a chat or a row of token ids that would lose learned tokens to `max_length`."""
+
+    append_eos: bool = False
+    """End each plain text with the tokenizer's end token, so that the student learns to stop there."""
+
     eval_fraction: float = Field(default=0.01, ge=0, le=1)
     """The share of rows held out for evaluation, chosen by a hash of their content."""
 
@@ -84,6 +107,30 @@ class RenderSettings(FieldNames):
 
     min_loss_tokens: int = Field(default=1, ge=1)
     """Drop and count documents with fewer tokens to learn than this."""
+
+    ignore_fields: Names = Field(default=[])
+    """Fields to leave out without a warning, named as that warning names them, such as `id` or `messages[].name`."""
+
+    row_rules: int | None = Field(default=None, ge=1, le=LATEST_ROW_RULES)
+    """The version of the rules for reading rows. By default the latest, or the one that the output was begun with."""
+
+    @property
+    def first_rules(self) -> bool:
+        return self.row_rules == 1
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        """The names in `ignore_fields`, in lower case."""
+        return tuple(name.lower() for name in self.ignore_fields)
+
+    def as_begun(self, recorded: Mapping[str, object] | None) -> Self:
+        """Fix `row_rules`, unless it is set: to those in an earlier start's `identity`, or else to the latest."""
+        rules = self.row_rules or (LATEST_ROW_RULES if recorded is None else recorded.get("row_rules", 1))
+        if rules not in range(1, LATEST_ROW_RULES + 1):
+            raise InputError(
+                f"--out was begun with data.row_rules = {rules}, which is unknown here. Upgrade cachepipe."
+            )
+        return self.model_copy(update={"row_rules": rules})
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -180,9 +227,10 @@ class DataSettings(RenderSettings):
     def identity(self) -> dict[str, JsonValue]:
         """Return the settings that affect the documents and differ from their defaults, to compare on resuming.
 
-        Paths and revisions are left out: a file that has moved is still the same data.
+        Paths and revisions are left out: a file that has moved is still the same data. So are the first row rules,
+        which the releases that had no others did not record.
         """
-        excluded = {"sources", *self.NOT_IN_IDENTITY}
+        excluded = {"sources", *self.NOT_IN_IDENTITY, *(["row_rules"] if self.first_rules else [])}
         identity: dict[str, JsonValue] = self.model_dump(mode="json", exclude=excluded, exclude_defaults=True)
         for index, source in enumerate(self.sources):
             changed = source.model_dump(mode="json", exclude={"path", "revision"}, exclude_defaults=True)

@@ -7,8 +7,10 @@ The two halves share the types in `rows.py`, and do not import each other:
 """
 
 from cachepipe.data.reading.corpus import Corpus, open_corpus
+from cachepipe.data.reading.dataset_copy import source_of_dataset
 from cachepipe.data.reading.files import public_name
 from cachepipe.data.reading.messages import chat_fields
+from cachepipe.data.reading.token_ids import SAMPLED_FIELDS
 from cachepipe.data.rendering.context import make_renderer
 from cachepipe.data.rendering.renderer import Renderer
 from cachepipe.data.rendering.split import prompt_split_of, split_of
@@ -16,6 +18,7 @@ from cachepipe.data.rendering.template import template_fingerprint
 from cachepipe.data.rows import Chat, Message, Row, Text, Tokens
 
 __all__ = [
+    "SAMPLED_FIELDS",
     "Chat",
     "Corpus",
     "Message",
@@ -28,6 +31,7 @@ __all__ = [
     "open_corpus",
     "prompt_split_of",
     "public_name",
+    "source_of_dataset",
     "split_of",
     "template_fingerprint",
 ]

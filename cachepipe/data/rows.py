@@ -4,6 +4,7 @@ A `Row` is one row of source data. Its content is a `Text`, a `Chat`, `Tokens` o
 field names it came from.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cachepipe.documents import Split
+
+MESSAGE_KEY = "messages[]."  # before the name of a message's key, whatever field holds the messages
+TEMPLATE_KWARGS = "chat_template_kwargs"
+# The keys by which trainers mark a turn, each with the value that says to learn it.
+_LEARN_FLAGS = dict.fromkeys(("loss", "loss_weight", "loss_mask", "step_loss_mask"), True)
+_LEARN_FLAGS |= dict.fromkeys(("train", "training", "trainable"), True) | {"masked": False}
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     extras: dict[str, Any] = field(default_factory=dict)  # such as `name` and `tool_call_id`; the template gets them
     null: bool = False  # the content was null or absent, which some templates write differently from empty text
-    learn: bool = True  # false for `weight: 0`
+    learn: bool = True  # false for `weight: 0`, or a flag that `learn_flag` knows
 
     @property
     def blank(self) -> bool:
@@ -57,6 +64,8 @@ class Chat:
 
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own variables for the template
+    rejected: bool = False  # its label says that the reply is a bad one
 
     @property
     def characters(self) -> int:
@@ -67,7 +76,7 @@ class Chat:
         messages = self.messages
         while messages and messages[-1].role == "assistant":
             messages = messages[:-1]
-        return Chat(messages, self.tools)
+        return replace(self, messages=messages)
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,8 @@ class Row:
     content: Content
     file: str = ""  # within a source of several files
     context: str = ""  # for the teacher alone
+    unread: tuple[str, ...] = ()  # the filled fields and inner keys that `content` has nothing of
+    outdated: bool = False  # it was read by the first row rules, and the latest would read it differently
 
     @property
     def location(self) -> str:
@@ -119,6 +130,30 @@ class Row:
 def as_context(messages: Iterable[Message]) -> list[Message]:
     """Return the messages with the assistant's marked as not to be learned."""
     return [replace(message, learn=False) if message.role == "assistant" else message for message in messages]
+
+
+def is_filled(value: object) -> bool:
+    """Whether a value says anything. Null, NaN and blank text do not, nor do lists and objects of only those."""
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    if isinstance(value, dict | list):
+        return any(map(is_filled, value.values() if isinstance(value, dict) else value))
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
+
+
+def as_boolean(value: object) -> bool | None:
+    """Read true or false, also as the text that a table has for it. Returns None for any other value."""
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
+
+
+def learn_flag(key: str, value: object) -> bool | None:
+    """Whether a message's key, such as `loss`, says to learn it. Returns None if it is no such flag, or a fraction."""
+    if key not in _LEARN_FLAGS:
+        return None
+    flag = bool(value) if value in (0, 1) else as_boolean(value)
+    return None if flag is None else flag == _LEARN_FLAGS[key]
 
 
 def list_fields(names: Iterable[str]) -> str:

@@ -10,12 +10,13 @@ from cachepipe.cache import records
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import LENGTHS
 from cachepipe.config.teacher import CacheSettings
-from cachepipe.data import Renderer, open_corpus, public_name
+from cachepipe.data import make_renderer, open_corpus, public_name
 from cachepipe.errors import InputError
 from cachepipe.models.devices import available_devices
 from cachepipe.models.introspection import fit_length, teacher_positions
 from cachepipe.models.loading import teacher_source
 from cachepipe.on_policy.loader import OnPolicyLoader, Prompts, RoundsSpec
+from cachepipe.on_policy.prompt_checks import warn_of_prompts
 from cachepipe.student.build import student_source
 from cachepipe.student.chat import ChatFormat
 from cachepipe.student.loss_spec import resolve_loss, trained_metric, warn_of_no_control_variate
@@ -23,7 +24,7 @@ from cachepipe.student.provenance import Origins
 from cachepipe.student.run import TRAINING_SECTIONS, distillation_job, student_spec
 from cachepipe.student.tokenizer import check_vocabulary
 from cachepipe.teacher.job import choose_teacher, refuse_hidden_with_context
-from cachepipe.training.folder import RunFolder, out_folder, recorded_identity, with_kept_defaults
+from cachepipe.training.folder import RunFolder, may_start_over, out_folder, recorded_identity, with_kept_defaults
 from cachepipe.training.trainer import run_job
 
 _UNUSED = {
@@ -54,21 +55,25 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
         teacher_files if recipe.student.random_init and not student.has_tokenizer() else student
     ).tokenizer()
     check_vocabulary(student, own_tokenizer, tokenizer.get_vocab(), identity.targets.vocab_size)
-    data = fit_length(recipe.data, teacher_files, student)
-    template = Renderer(tokenizer, data).template_fingerprint  # this also gives the tokenizer the user's own template
+    begun = recorded_identity(out).get("data")
+    data = recipe.data.as_begun(None if begun is None or may_start_over(out) else begun)
+    data, positions = fit_length(data, teacher_files, student), teacher_positions(teacher_files)
+    renderer = make_renderer(tokenizer, data, system_prompt, positions)  # this gives the tokenizer the user's template
     corpus = open_corpus(data, recipe.storage)
     if corpus.rows is None:
         raise InputError("rounds goes through its prompts in a shuffled order, so it needs files. Download them.")
     loss_specs = resolve_loss([identity], ["The rounds' cache"], recipe.loss)
     warn_of_no_control_variate([identity], recipe.loss)
-    spec = RoundsSpec(recipe, teacher, tokenizer, identity, data, corpus, teacher_positions(teacher_files))
+    spec = RoundsSpec(recipe, teacher, tokenizer, identity, data, corpus, positions)
+    share = recipe.rounds.fixed_share
+    warn_of_prompts(corpus, renderer, out, max_new_tokens=recipe.sample.max_new_tokens, fixed_share=share)
     first_rows = islice(Prompts(spec).of("train", start=0, taken=0), 8)  # this also refuses data without a usable row
     chats = ChatFormat(tokenizer, data.template_kwargs, [each[0] for _, each, _ in first_rows], may_hold_chats=False)
 
     fingerprints = {
         "student_weights": student.fingerprint,
         "caches": identity.comparable(),
-        "template": template,
+        "template": renderer.template_fingerprint,
         "sources": [source.fingerprint for source in corpus.sources],
         "data": data.identity() | ({records.SYSTEM_PROMPT_KEY: system_prompt} if system_prompt else {}),
         "sample": recipe.sample.identity(),
@@ -78,7 +83,6 @@ def run_rounds(recipe: Recipe) -> dict[str, Any] | None:
     resolved = recipe.model_copy(update={"data": data.model_copy(update={"sources": shown})})
     sections = ("teacher", "data", "cache", *TRAINING_SECTIONS, "sample", "rounds")
     folder = RunFolder(out, resolved, sections, fingerprints, ("rounds", recipe.rounds.rounds))
-    share = recipe.rounds.fixed_share
     best_metric = trained_metric([0.0] * (share < 1) + [loss_specs[0].ce_weight] * (share > 0), recipe.loss)
     origins = Origins(teachers=Origins.of([identity]).teachers, sources=[source.name for source in corpus.sources])
     trained = student_spec(recipe, student, own_tokenizer, [chats])

@@ -11,9 +11,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from cachepipe.cache.records import Counts
+from cachepipe.cache.row_warnings import cure_of, warn_of_rows
 from cachepipe.config.recipe import Recipe, differences, refuse_changes, required
 from cachepipe.config.student import SampleSettings
-from cachepipe.data import Chat, Corpus, Message, Renderer, Row, Tokens, chat_fields, make_renderer, open_corpus
+from cachepipe.data import (
+    SAMPLED_FIELDS,
+    Chat,
+    Corpus,
+    Message,
+    Renderer,
+    Row,
+    Tokens,
+    chat_fields,
+    make_renderer,
+    open_corpus,
+)
 from cachepipe.documents import Tokenized
 from cachepipe.durable import replace_text
 from cachepipe.errors import InputError
@@ -21,16 +34,14 @@ from cachepipe.logs import progress
 from cachepipe.models.generation import Ids
 from cachepipe.models.introspection import fit_length, teacher_positions
 from cachepipe.models.loading import teacher_source
+from cachepipe.on_policy.prompt_checks import warn_of_prompts
 from cachepipe.on_policy.repliers import Question, Replier, start_replier
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
 from cachepipe.student.build import student_source
 
 log = logging.getLogger(__name__)
 _BATCHES_A_SAVE = 4
-_OWN_FIELDS = (
-    *("input_ids", "loss_mask", "split", "origin", "decoded", "finish_reason", "written_with_context"),
-    *("messages", "tools", "text"),
-)
+_OWN_FIELDS = ("input_ids", "loss_mask", "split", *SAMPLED_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class _Chunk:
 
     rows: int
     dropped: list[str]
+    unread: dict[str, int]
     asked: list[tuple[Row, Tokenized]]  # the row and the prompt of each reply
     replies: Callable[[], list[Ids]]
 
@@ -59,8 +71,10 @@ def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> d
         raise InputError(f"sample writes a field {context_field!r} of its own. Rename the teacher's context.")
     out = Path(name).expanduser().absolute()
     partial, state_path = (out.with_name(out.name + suffix) for suffix in (".partial", ".state"))
-    data = fit_length(recipe.data, source)
-    corpus, tokenizer = open_corpus(data, recipe.storage, pinned=_earlier_sources(state_path)), source.tokenizer()
+    begun = _earlier_identity(state_path)
+    is_begun = bool(begun) and (out.exists() or partial.exists())
+    data = fit_length(recipe.data.as_begun(begun["data"] if is_begun else None), source)
+    corpus, tokenizer = open_corpus(data, recipe.storage, pinned=begun.get("sources", [])), source.tokenizer()
     system_prompt = recipe.teacher.system_prompt if is_teacher else None
     renderer = (
         make_renderer(tokenizer, data, system_prompt, teacher_positions(source))
@@ -85,9 +99,12 @@ def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> d
         log.warning("%s was begun with the student as it is stored, so it goes on with that.", out)
         recipe, identity = recipe.model_copy(update={"student": recipe.student.unchanged()}), state["identity"]
     counts, dropped = Counter[str](state.get("counts")), Counter[str](state.get("dropped"))
+    unread = Counts(unread=state.get("unread", {}))
+    warned_rows = warn_of_prompts(corpus, renderer, out, max_new_tokens=settings.max_new_tokens)
     if out.exists():
         log.info("%s is already done.", out)
-        return _summary(out, counts, dropped)
+        corpus.remove_copies()
+        return _summary(out, counts, dropped, unread.unread)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     # Unless given a fraction here, leave the split to `cache`, or its own --eval-fraction would be ignored.
@@ -115,7 +132,9 @@ def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> d
             os.fsync(file.fileno())
             dropped.update(chunk.dropped)
             counts.update(rows=chunk.rows, bytes=0)
-            replace_text(state_path, json.dumps({"identity": identity, "counts": counts, "dropped": dropped}) + "\n")
+            unread = Counts.total([unread, Counts(unread=chunk.unread)])
+            state = {"identity": identity, "counts": counts, "dropped": dropped, "unread": unread.unread}
+            replace_text(state_path, json.dumps(state) + "\n")
             bar.update(chunk.rows)
             if stop_requested():
                 raise StoppedError
@@ -123,11 +142,14 @@ def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> d
         partial.unlink()
         state_path.unlink(missing_ok=True)
         raise InputError(
-            f"None of the {counts['rows']} rows has a prompt that fits ({dict(dropped)}). Check the fields."
+            f"None of the {counts['rows']} rows has a prompt that fits ({dict(dropped)}). {cure_of(dropped)}"
         )
     partial.rename(out)
     corpus.remove_copies()
-    return _summary(out, counts, dropped)
+    if counts["rows"] > warned_rows:
+        answered = counts["documents"] // settings.samples
+        warn_of_rows(Counts(rows=counts["rows"], documents=answered, dropped=dropped, unread=unread.unread))
+    return _summary(out, counts, dropped, unread.unread)
 
 
 def _ask(
@@ -147,7 +169,7 @@ def _ask(
                 seed = (settings.seed, number, repeat) if repeat else (settings.seed, number)
                 asked.append((row, prompt))
                 questions.append(Question(shown, max_length + len(shown) - len(prompt.input_ids), seed, prompt.source))
-        yield _Chunk(len(rows), dropped, asked, replier.start(questions))
+        yield _Chunk(len(rows), dropped, renderer.unread(rows), asked, replier.start(questions))
         start += len(rows)
 
 
@@ -161,11 +183,11 @@ def _ahead(chunks: Iterator[_Chunk], replies: int) -> Iterator[_Chunk]:
     yield from waiting
 
 
-def _earlier_sources(state_path: Path) -> list[str]:
+def _earlier_identity(state_path: Path) -> dict[str, Any]:
     try:
-        return list(json.loads(state_path.read_bytes())["identity"]["sources"])
+        return dict(json.loads(state_path.read_bytes())["identity"])
     except (FileNotFoundError, ValueError):
-        return []
+        return {}
 
 
 def _earlier_state(out: Path, partial: Path, state_path: Path, identity: dict[str, Any]) -> dict[str, Any]:
@@ -205,6 +227,6 @@ def _fields(row: Row, document: Tokenized, tokenizer: Any, *, is_finished: bool)
     return fields | ({"text": tokenizer.decode(fields["input_ids"], skip_special_tokens=True)} if original else {})
 
 
-def _summary(out: Path, counts: Counter[str], dropped: Counter[str]) -> dict[str, Any]:
+def _summary(out: Path, counts: Counter[str], dropped: Counter[str], unread: dict[str, int]) -> dict[str, Any]:
     names = ("rows", "documents", "tokens", "loss_tokens", "unfinished")
-    return {"out": str(out), **{name: counts[name] for name in names}, "dropped": dict(dropped)}
+    return {"out": str(out), **{name: counts[name] for name in names}, "dropped": dict(dropped), "unread": unread}

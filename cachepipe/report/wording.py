@@ -74,6 +74,7 @@ def count_rows(counts: dict[str, Any]) -> dict[str, object]:
         "rows by source": listed("source_rows") if len(counts.get("source_rows", ())) > 1 else None,
         "dropped": listed("dropped") or "none",
         "altered": listed("altered") or None,
+        "not read": listed("unread") or None,
         "shards": size_text(counts["shard_bytes"]) + each,
         "top mass": counts.get("head_mass") and f"{counts['head_mass']:.3f}",
     }

@@ -14,6 +14,7 @@ from cachepipe.documents import Tokenized
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import size_text
 from cachepipe.teacher.job import CacheJob, kept_sample, starts_of
+from cachepipe.teacher.units import row_counts
 
 _COUNTED_ROWS = 4096  # tokenising is cheap, and lengths vary far more than the bytes of a token do
 _SCORED_TOKENS = 4096
@@ -55,6 +56,7 @@ def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
         "loss_tokens": round(loss_tokens),
         "dropped": {reason: round(factor * count) for reason, count in sample.dropped.items()},
         "altered": {reason: round(factor * count) for reason, count in sample.altered.items()},
+        "unread": {name: round(factor * rows) for name, rows in row_counts(sample).unread.items()},
         "hidden": list(identity.hidden),
         "shard_bytes": round(size),
         "free_bytes": free,

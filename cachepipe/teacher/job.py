@@ -1,7 +1,6 @@
 """From a recipe to a plan. All that can be refused is refused here, before the teacher's weights load."""
 
 import logging
-from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -12,7 +11,7 @@ from cachepipe.cache.codec import sparse_codec
 from cachepipe.cache.ledger import Ledger, nothing_kept
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.plan import existing_cache, new_plan, require_same, sparse_codec_for
-from cachepipe.cache.records import CONTEXT_CODEC, SYSTEM_PROMPT_KEY, Identity, Origin, Plan, TeacherShape
+from cachepipe.cache.records import CONTEXT_CODEC, SYSTEM_PROMPT_KEY, Counts, Identity, Origin, Plan, TeacherShape
 from cachepipe.cache.shard import state_bytes
 from cachepipe.cache.sparse_codecs import MAX_ENTRIES
 from cachepipe.cache.store import open_store
@@ -32,9 +31,9 @@ from cachepipe.teacher.base import Teacher, TokensOnly
 from cachepipe.teacher.engine_teachers import ServerTeacher, VllmTeacher
 from cachepipe.teacher.for_draft import teacher_shape, with_draft_states
 from cachepipe.teacher.placement import Placement, assign_devices
-from cachepipe.teacher.rows import looks_sorted, rows_for_tokens
+from cachepipe.teacher.rows import looks_sorted, rows_for_tokens, warn_of_sample
 from cachepipe.teacher.transformers_teacher import TransformersTeacher
-from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource
+from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource, row_counts
 
 log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 256
@@ -60,6 +59,7 @@ class CacheJob:
     tokens_per_row: float
     bytes_per_row: float  # typical, without having run the teacher
     teacher_shape: TeacherShape | None  # for a cache with hidden states
+    warned_rows: int = 0  # the size of the sample about whose rows the user has been warned
 
 
 def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
@@ -92,7 +92,8 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         unit_rows, order_seed = like.plan.unit_rows, like.plan.order_seed
         is_sorted = like.plan.provenance.get("row_order") == "sorted"
     else:
-        data = fit_length(recipe.data, model) if model else recipe.data
+        data = recipe.data.as_begun(existing.plan.identity.data if existing else None)
+        data = fit_length(data, model) if model else data
         if identity.targets.sparse and data.max_length * (cache.top_k + 1) > MAX_ENTRIES:
             raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
         unit_source = units = _open_data(recipe, data, tokenizer, existing, teacher_positions(model))
@@ -118,6 +119,7 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
             )
 
     sample = kept_sample(unit_source, unit_rows or _SAMPLE_ROWS)
+    warned_rows = warn_of_sample(unit_source, sample, existing)
     tokens = sum(len(document.input_ids) for document in sample.documents) / sample.rows
     loss_tokens = sum(int(document.loss_mask.sum()) for document in sample.documents) / sample.rows
     views = sum(len(each.teacher_view.input_ids) for each in sample.documents if each.teacher_view) / sample.rows
@@ -143,7 +145,9 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         else new_plan(identity, unit_rows=unit_rows, units=unit_count, order_seed=order_seed, **names)
     )
     shape = teacher_shape(model) if model and identity.hidden else None
-    return CacheJob(recipe, store, plan, existing, teacher, tokenizer, unit_source, placement, tokens, size, shape)
+    return CacheJob(
+        recipe, store, plan, existing, teacher, tokenizer, unit_source, placement, tokens, size, shape, warned_rows
+    )
 
 
 def choose_teacher(model: ModelSource | None, recipe: Recipe, finished: Identity | None = None) -> Teacher:
@@ -219,15 +223,14 @@ def _open_like(recipe: Recipe, identity: Identity, tokenizer: Any) -> Ledger:
 def kept_sample(unit_source: UnitSource, unit_rows: int) -> Rendered:
     """Sample the data for estimates, reading on until a document is kept. Refuses data that keeps none."""
     sample = unit_source.sample(_SAMPLE_ROWS)
-    rows, dropped = 0, Counter[str]()
+    total = Counts()
     for unit in count():
         if sample.documents:
             break
-        if unit_source.rows is not None and rows >= unit_source.rows:
-            raise nothing_kept(rows, dropped)
+        if unit_source.rows is not None and total.rows >= unit_source.rows:
+            raise nothing_kept(total.rows, total.dropped, total.unread)
         sample = unit_source.load(unit, unit_rows)
-        rows += sample.rows
-        dropped.update(sample.dropped)
+        total = Counts.total([total, row_counts(sample)])
     return sample
 
 

@@ -1,12 +1,14 @@
-"""What a sample says about the rows of the data: how many make a budget of tokens, and whether they are sorted."""
+"""What a sample says about the data's rows: how many make a budget of tokens, if they are sorted, what they lose."""
 
 import logging
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from cachepipe.documents import Tokenized
-from cachepipe.teacher.units import CorpusUnits
+from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.row_warnings import warn_of_first_rules, warn_of_rows
+from cachepipe.documents import Rendered, Tokenized
+from cachepipe.teacher.units import CorpusUnits, UnitSource, row_counts
 
 log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 4096
@@ -49,6 +51,23 @@ def _scan(units: CorpusUnits, rows: int, max_tokens: int) -> tuple[int | None, i
             return math.ceil(_RUN_ROWS * (first + (stop - first) * (max_tokens - total) / tokens)), total
         total += tokens
     return None, total
+
+
+def warn_of_sample(units: UnitSource, sample: Rendered, existing: Ledger | None) -> int:
+    """Warn of what the rows lose, before the teacher loads. Returns the number of rows that this has covered.
+
+    A finished cache has counts of all its rows, so those are given.
+    """
+    if existing and isinstance(units, CorpusUnits) and units.settings.first_rules:
+        rows = units.corpus.sample(_FIRST_ROWS)
+        if any(map(units.renderer.is_outdated, rows)):
+            warn_of_first_rules(existing.store.location)
+    if existing and existing.manifest:
+        warn_of_rows(existing.manifest.counts)
+        return existing.manifest.counts.rows
+    counts = row_counts(sample).model_copy(update={"documents": len(sample.documents)})
+    warn_of_rows(counts, is_sample=sample.rows != units.rows)
+    return sample.rows
 
 
 def looks_sorted(sample: Sequence[Tokenized]) -> bool:

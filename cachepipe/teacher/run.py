@@ -16,6 +16,7 @@ from cachepipe.cache.assets import write_assets
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import ledger_of, publish, publishing_path
 from cachepipe.cache.plan import adopt_plan
+from cachepipe.cache.row_warnings import warn_of_rows
 from cachepipe.cache.verify import verify
 from cachepipe.cache.writer import Writer
 from cachepipe.config.recipe import Recipe
@@ -51,6 +52,8 @@ def build_cache(recipe: Recipe) -> dict[str, Any]:
         ledger = ledger_of(job.store)
         ledger = ledger if ledger.manifest else ledger.finish()  # another node may have been quicker
     job.data.release()
+    if (counts := ledger.require_manifest().counts).rows > job.warned_rows:
+        warn_of_rows(counts)
     return finalize(ledger, recipe.cache)
 
 

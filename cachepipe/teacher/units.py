@@ -12,8 +12,6 @@ from cachepipe.data import Corpus, Renderer, make_renderer
 from cachepipe.documents import Rendered
 from cachepipe.errors import InputError
 
-_RUN_ROWS = 8  # a sample takes short runs from all over the source
-
 
 class UnitSource(Protocol):
     """The data of a cache as tokenised documents, a unit at a time."""
@@ -59,11 +57,7 @@ class CorpusUnits:
         return self.renderer.render(self.corpus.read(unit * unit_rows, (unit + 1) * unit_rows))
 
     def sample(self, rows: int) -> Rendered:
-        if self.rows is None or self.rows <= rows:
-            return self.load(0, rows)
-        runs = rows // _RUN_ROWS
-        starts = (self.rows * run // runs for run in range(runs))
-        return self.renderer.render([row for start in starts for row in self.corpus.read(start, start + _RUN_ROWS)])
+        return self.renderer.render(self.corpus.sample(rows))
 
     def release(self) -> None:
         self.corpus.remove_copies()
@@ -85,7 +79,7 @@ class CachedUnits:
             raise InputError(f"{self.ledger.store.location} has other units than this cache. Choose another --out.")
         documents = [entry.tokenized() for entry in entries_of(UnitReader(self.ledger).shards(commit))]
         counts = commit.counts
-        return Rendered(documents, counts.rows, counts.dropped, counts.altered, counts.source_rows)
+        return Rendered(documents, counts.rows, counts.dropped, counts.altered, counts.source_rows, counts.unread)
 
     def sample(self, rows: int) -> Rendered:
         units, unit_rows = len(self.ledger.require_manifest().unit_documents), self.ledger.plan.unit_rows
@@ -94,7 +88,7 @@ class CachedUnits:
         ]
         total = Counts.total(map(row_counts, parts))
         documents = [document for part in parts for document in part.documents]
-        return Rendered(documents, total.rows, total.dropped, total.altered, total.source_rows)
+        return Rendered(documents, total.rows, total.dropped, total.altered, total.source_rows, total.unread)
 
     def release(self) -> None:
         """Copies of remote shards have their own limit."""
@@ -103,5 +97,9 @@ class CachedUnits:
 def row_counts(rendered: Rendered) -> Counts:
     """What became of a unit's rows, for its commit."""
     return Counts(
-        rows=rendered.rows, dropped=rendered.dropped, altered=rendered.altered, source_rows=rendered.source_rows
+        rows=rendered.rows,
+        dropped=rendered.dropped,
+        altered=rendered.altered,
+        source_rows=rendered.source_rows,
+        unread=rendered.unread,
     )

@@ -19,7 +19,7 @@ def read_parquet(file: IO[bytes]) -> NumberedRows:
 
     table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, arrow_extensions_enabled=True)
     groups = (table.iter_batches(_BATCH_ROWS, [group], use_threads=False) for group in range(table.num_row_groups))
-    return enumerate(_rows_of(batch for group in groups for batch in group), 1)
+    return enumerate(rows_of(batch for group in groups for batch in group), 1)
 
 
 def read_arrow(file: IO[bytes]) -> NumberedRows:
@@ -27,12 +27,12 @@ def read_arrow(file: IO[bytes]) -> NumberedRows:
     is_file = file.read(6) == b"ARROW1"
     file.seek(0)
     if not is_file:
-        return enumerate(_rows_of(pa.ipc.open_stream(file)), 1)
+        return enumerate(rows_of(pa.ipc.open_stream(file)), 1)
     reader = pa.ipc.open_file(file)
-    return enumerate(_rows_of(map(reader.get_batch, range(reader.num_record_batches))), 1)
+    return enumerate(rows_of(map(reader.get_batch, range(reader.num_record_batches))), 1)
 
 
-def _rows_of(batches: Iterable[Any]) -> Iterator[RawRow]:
+def rows_of(batches: Iterable[Any]) -> Iterator[RawRow]:
     """Yield the rows of Arrow batches, converting at most _BATCH_ROWS at a time."""
     for batch in batches:
         if len(set(batch.schema.names)) < batch.num_columns:

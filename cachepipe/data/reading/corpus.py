@@ -5,10 +5,11 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from cachepipe.config.data import DataSettings, SourceSettings
 from cachepipe.config.storage import StorageSettings
+from cachepipe.data.reading.dataset_copy import DATASET_NAME, is_dataset_copy
 from cachepipe.data.reading.files import public_name
 from cachepipe.data.reading.hub import on_hub
 from cachepipe.data.reading.ordering import Chain, Mixture, RowSequence, Shuffled
@@ -19,6 +20,7 @@ from cachepipe.errors import InputError
 from cachepipe.shuffling import derive_seed
 
 log = logging.getLogger(__name__)
+_RUN_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,14 @@ class Corpus:
         self._reached_max_rows |= stop >= self._max_rows
         return rows
 
+    def sample(self, rows: int) -> list[Row]:
+        """Return about that many rows: short runs from all over the corpus, or the start of a stream."""
+        if self.rows is None or self.rows <= rows:
+            return self.read(0, rows)
+        runs = rows // _RUN_ROWS
+        starts = (self.rows * run // runs for run in range(runs))
+        return [row for start in starts for row in self.read(start, start + _RUN_ROWS)]
+
     def remove_copies(self) -> None:
         """Delete the working copies that were kept for other processes and later starts, once the work is done."""
         if self._copies:
@@ -88,6 +98,7 @@ def open_corpus(
         order = _mix(parts, infos, settings)
     else:
         order = Shuffled(Chain(parts), derive_seed(settings.seed)) if settings.shuffle else Chain(parts)
+    opener.copies.datasets += [Path(source.path) for source in settings.sources if is_dataset_copy(source)]
     return Corpus(order, infos, settings.max_rows, opener.copies)
 
 
@@ -112,6 +123,8 @@ def _display_names(sources: Sequence[SourceSettings]) -> list[str]:
     """
 
     def name(source: SourceSettings, parts: int) -> str:
+        if is_dataset_copy(source):
+            return DATASET_NAME
         path = PurePosixPath(public_name(source.path))
         base = source.path if on_hub(source) else "/".join(path.parts[-parts:]).lstrip("/") or "."
         return "/".join(filter(None, (base, source.config, source.split)))

@@ -1,4 +1,4 @@
-"""Decode JSON Lines, and single JSON arrays of any size, into raw rows."""
+"""Decode JSON Lines, indented objects, and single JSON arrays of any size, into raw rows."""
 
 import codecs
 import io
@@ -7,15 +7,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from cachepipe.data.reading import raw_rows
+from cachepipe.data.reading.messages import has_speaker
 from cachepipe.data.reading.raw_rows import BadRowError, NumberedRows, RawRow
 from cachepipe.errors import InputError, first_line
 
 CHUNK_CHARACTERS = 2**18
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _SPACE = re.compile(r"[ \t\r\n]*")
+_INDENTED_OBJECT = re.compile(rb'\{([^\n]*[\[{,])?[ \t\r]*\n\s*?([ \t]+[{"]|")')  # its first line is left open
+_MESSAGES = re.compile(rb'\[\s*\{\s*"(role|from|content|value)"', re.IGNORECASE)
 _LONGEST_LITERAL = 16  # characters in anything that looks broken when cut short, such as -Infinity or an escape
 
 
@@ -51,12 +54,14 @@ def nonblank_lines(lines: Iterable[bytes], first: int = 1) -> Iterator[tuple[int
             yield number, content
 
 
-def parse_line(line: bytes) -> RawRow:
-    """Parse one JSON object and check it against the limits. Returns the error if it is broken."""
+def parse_line(line: bytes, *, first_rules: bool) -> RawRow:
+    """Parse one JSON object, or a bare list of messages, and check the limits. Returns the error if it is broken."""
     if len(line) > raw_rows.MAX_ROW_BYTES:
         return raw_rows.too_large_error()
     try:
         raw_row = _DECODER.decode(line.decode())
+        if not first_rules and has_speaker(raw_row):
+            raw_row = {"messages": raw_row}
         if not isinstance(raw_row, dict):
             return BadRowError(f'a row must be a JSON object such as {{"text": "..."}}, not {raw_row!r:.40}')
         if _SURROGATE_ESCAPE.search(line):  # valid JSON can spell half a character, which no tokenizer accepts
@@ -75,37 +80,57 @@ def parse_line(line: bytes) -> RawRow:
     return raw_row
 
 
-def read_json_lines(file: IO[bytes]) -> NumberedRows:
-    """Yield a row for each line that is not blank."""
-    return ((number, parse_line(line)) for number, line in nonblank_lines(_bounded_lines(file)))
+def read_json(file: io.BufferedReader, location: str, file_format: str, *, first_rules: bool) -> NumberedRows:
+    """Yield the rows of a JSON file of any layout."""
+    layout = json_layout(file, location, file_format, first_rules=first_rules)
+    if layout == "lines":
+        lines = nonblank_lines(_bounded_lines(file))
+        return ((number, parse_line(line, first_rules=first_rules)) for number, line in lines)
+    scanner = _Scanner(file, location, layout, first_rules)
+    return _read_array(scanner) if layout == "array" else _read_objects(scanner)
 
 
-def is_json_array(file: io.BufferedReader, location: str, file_format: str) -> bool:
-    """Whether a file holds one JSON array rather than JSON Lines. Consumes nothing.
+def json_layout(
+    file: io.BufferedReader, location: str, file_format: str, *, first_rules: bool
+) -> Literal["lines", "array", "object"]:
+    """Whether a file holds JSON Lines, one array, or indented objects one after another. Consumes nothing.
 
     In the format "jsonl" an array raises InputError: read by lines, it would be all bad rows, or would lose some. A
-    complete list on the first of several lines is no array, only a bad row.
+    complete list on the first of several lines is no array, only a chat or a bad row.
     """
     start = file.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip()
-    if file_format == "json":
-        return start.startswith(b"[")
     first, _, rest = start.partition(b"\n")
     left_open = first.rstrip().endswith((b"[", b"{", b","))
+    if not first_rules:
+        if _INDENTED_OBJECT.match(start):
+            return "object"
+        more_lists = first.rstrip().endswith(b"]") and rest.lstrip().startswith(b"[")
+        if _MESSAGES.match(first) and (more_lists or (file_format == "jsonl" and not (left_open and rest))):
+            return "lines"
+    if file_format == "json":
+        return "array" if start.startswith(b"[") else "lines"
     only_line_holds_objects = first[1:].lstrip().startswith(b"{") and not rest.strip()
     if first.startswith(b"[") and (left_open or only_line_holds_objects):
         raise InputError(
             f'{location} starts a JSON array, where JSON Lines has one object on each line. Set format = "json" for '
             "this source, or end the file's name in .json."
         )
-    return False
+    return "lines"
 
 
-def read_json_array(file: IO[bytes], location: str) -> NumberedRows:
+def _read_objects(scanner: "_Scanner") -> NumberedRows:
+    """Yield objects that each take several lines, as `jq` prints them, numbered from 1."""
+    for number in count(1):
+        if not scanner.peek():
+            return
+        yield number, scanner.read_item(number)
+
+
+def _read_array(scanner: "_Scanner") -> NumberedRows:
     """Yield the items of one JSON array, numbered from 1, without loading the whole file.
 
     Broken syntax raises InputError. It cannot be skipped, since nothing says where the next item starts.
     """
-    scanner = _ArrayScanner(file, location)
     scanner.expect("[")
     if scanner.peek() == "]":
         scanner.expect("]")
@@ -118,12 +143,12 @@ def read_json_array(file: IO[bytes], location: str) -> NumberedRows:
         raise scanner.syntax_error("more follows the end of the array")
 
 
-class _ArrayScanner:
-    """Steps through the text of a JSON array. It holds only a chunk of the text, or one item if that is longer."""
+class _Scanner:
+    """Steps through the text of JSON items. It holds only a chunk of the text, or one item if that is longer."""
 
-    def __init__(self, file: IO[bytes], location: str) -> None:
+    def __init__(self, file: IO[bytes], location: str, layout: str, first_rules: bool) -> None:
         self._file = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape", newline="")
-        self._location = location
+        self._location, self._layout, self._first_rules = location, layout, first_rules
         self._text, self._offset, self._lines_before = "", 0, 0
 
     def peek(self) -> str:
@@ -161,11 +186,11 @@ class _ArrayScanner:
             except ValueError as error:
                 raise self.syntax_error(f"{first_line(error)}, in item {number}") from None
         start, self._offset = self._offset, end
-        return parse_line(self._text[start:end].encode(errors="surrogateescape"))
+        return parse_line(self._text[start:end].encode(errors="surrogateescape"), first_rules=self._first_rules)
 
     def syntax_error(self, cause: str) -> InputError:
         line = 1 + self._lines_before + self._text.count("\n", 0, self._offset)
-        return InputError(f"{self._location}:{line}: not a valid JSON array ({cause}). Correct the file.")
+        return InputError(f"{self._location}:{line}: not a valid JSON {self._layout} ({cause}). Correct the file.")
 
     def _read_more(self) -> bool:
         """Read more text, and return whether there was any. Doubling the text keeps the time for a long item linear."""

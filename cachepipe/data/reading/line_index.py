@@ -70,7 +70,7 @@ class Piece:
                     block += file.readline(raw_rows.MAX_ROW_BYTES + 1)
                 blocks.append([offset, len(block), rows, lines, xxhash.xxh3_64_intdigest(block)])
                 for number, line in islice(nonblank_lines(io.BytesIO(block)), max_rows and max_rows - rows):
-                    content = parser.parse(number, parse_line(line)).content
+                    content = _parse(parser, number, line).content
                     if isinstance(content, Skipped) and content.reason == "bad_row" and len(bad_rows) < MAX_WARNINGS:
                         bad_rows.append(rows)
                     rows += 1
@@ -140,7 +140,7 @@ class JsonLinesFile:
         skipped = self._first_rows[block]
         with _reading(self._path) as file:
             lines = islice(self._lines_from(file, block), start - skipped, stop - skipped)
-            return [self._parser.parse(number, parse_line(line)) for number, line in lines]
+            return [_parse(self._parser, number, line) for number, line in lines]
 
     def _lines_from(self, file: BinaryIO, first_block: int) -> Iterator[tuple[int, bytes]]:
         """Yield the numbered lines from a block onwards, and check that each block is as it was scanned."""
@@ -154,6 +154,10 @@ class JsonLinesFile:
                     "or start a new cache from the new file."
                 )
             yield from nonblank_lines(io.BytesIO(data), self._first_lines[block])
+
+
+def _parse(parser: RowParser, number: int, line: bytes) -> Row:
+    return parser.parse(number, parse_line(line, first_rules=parser.first_rules))
 
 
 @contextmanager

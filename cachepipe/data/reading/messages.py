@@ -5,18 +5,14 @@ The results have the one form that chat templates expect. Throughout, `name` is 
 
 import re
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cachepipe.data.reading.raw_rows import (
-    BadRowError,
-    decode_json,
-    lowercase_keys,
-    media_error,
-    refuse_media,
-    without_nulls,
-)
-from cachepipe.data.rows import Chat, Message, ToolCall, list_fields
+from cachepipe.data.reading.parts import read_parts, read_text
+from cachepipe.data.reading.raw_rows import BadRowError, decode_json, lowercase_keys, refuse_media, without_nulls
+from cachepipe.data.reading.row_state import RowState
+from cachepipe.data.rows import MESSAGE_KEY, TEMPLATE_KWARGS, Chat, Message, ToolCall, learn_flag, list_fields
 
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _CALL_ROLES = ("function_call", "tool_call")
@@ -30,7 +26,6 @@ _ROLES = {
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _READ_KEYS = frozenset({"role", "from", "content", "value", "tool_calls", "function_call", "weight", *_REASONING_KEYS})
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _BODY_KEYS = ("content", "value", "tool_calls", "function_call", *_REASONING_KEYS)
 # These recognise messages as Python prints them. Parsing would fail on pandas' arrays, which print without commas.
 _PYTHON_LIST = re.compile(r"\s*\[\s*\{\s*'")
@@ -38,7 +33,7 @@ _PYTHON_ROLE = re.compile(rf"'(role|from)':\s*'({'|'.join(_ROLES)})'", re.IGNORE
 _PYTHON_BODY = re.compile(rf"'({'|'.join(_BODY_KEYS)})':", re.IGNORECASE)
 
 
-def read_messages(items: object, name: str) -> list[Message]:
+def read_messages(items: object, name: str, state: RowState) -> list[Message]:
     """Read a list of messages, each with `role` and `content`, or with ShareGPT's `from` and `value`."""
     if items is None:
         return []
@@ -48,10 +43,12 @@ def read_messages(items: object, name: str) -> list[Message]:
     messages: list[Message] = []
     unanswered: deque[str] = deque()  # the tools that were called and have given no result yet
     for index, item in enumerate(items):
-        speaker, message = _read_message(item, f"{name}[{index}]")
+        speaker, message = _read_message(item, f"{name}[{index}]", state)
         if message.role == "assistant":
             if speaker in _CALL_ROLES and messages and _joins_previous(messages[-1], message):
                 earlier = messages.pop()
+                shared = [key for key, value in message.extras.items() if earlier.extras.get(key) == value]
+                state.leave(message.extras, shared, MESSAGE_KEY)
                 message = replace(earlier, tool_calls=earlier.tool_calls + message.tool_calls)
             unanswered = deque(call.name for call in message.tool_calls)
         elif speaker in _SHAREGPT_RESULTS and unanswered:  # some templates write which tool a result is from
@@ -74,7 +71,17 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
             fields | {key: value for key, value in optional.items() if value} | ({} if message.learn else {"weight": 0})
         )
 
-    return {"messages": list(map(message_fields, chat.messages))} | ({"tools": chat.tools} if chat.tools else {})
+    beside = {"tools": chat.tools, TEMPLATE_KWARGS: chat.template_kwargs}
+    return {"messages": list(map(message_fields, chat.messages))} | {key: each for key, each in beside.items() if each}
+
+
+def read_template_kwargs(fields: Mapping[str, Any], state: RowState) -> dict[str, Any]:
+    """Read a row's own variables for the chat template: an object, or its JSON text. Anything else stays unread."""
+    variables = without_nulls(decode_json(fields.get(TEMPLATE_KWARGS)))
+    if not isinstance(variables, dict) or (variables and not state.reads_more()):
+        return {}
+    state.used.add(TEMPLATE_KWARGS)
+    return variables
 
 
 def is_message_list(value: object) -> bool:
@@ -103,39 +110,19 @@ def _first_item(value: object) -> dict[str, Any]:
     return lowercase_keys(value[0]) if isinstance(value, list) and value and isinstance(value[0], dict) else {}
 
 
-def read_text(value: object, name: str) -> str:
-    """Read text that is given as a string or as a list of text parts. Null is empty text."""
-    if isinstance(value, str):
-        return value
-    if value is None:
-        return ""
-    if not isinstance(value, list):
-        raise BadRowError(f"`{name}` must be text, not {value!r:.40}. Put it in quotes")
-    return "".join(_read_text_part(part, name) for part in value)
-
-
-def _read_text_part(part: object, name: str) -> str:
-    """Read one `{"type": "text", "text": ...}` part, and refuse every other kind."""
-    fields = lowercase_keys(part) if isinstance(part, dict) else {}
-    kind, text = str(fields.get("type") or "").lower(), fields.get("text")
-    if any(medium in kind for medium in ("image", "audio", "video")):
-        raise media_error(f"`{name}` holds a part of type {kind!r:.40}")
-    refuse_media(fields, f"{name}[].")
-    if kind not in _TEXT_PARTS or not isinstance(text, str):
-        found = f"a part of type {kind!r}" if kind else repr(part)
-        raise BadRowError(f'`{name}` holds {found:.60}. Only text and {{"type": "text", "text": "..."}} are read')
-    return text
-
-
 def _speaker(fields: dict[str, Any]) -> object:
     return fields.get("role") or fields.get("from")
 
 
-def _read_message(item: object, name: str) -> tuple[str, Message]:
+def _read_message(item: object, name: str, state: RowState) -> tuple[str, Message]:
     """Read one message. Returns its speaker (the role as the row spells it, in lower case) and the message."""
     if not isinstance(item, dict):
         raise BadRowError(f"`{name}` must be an object with `role` and `content`, not {item!r:.40}")
-    fields = lowercase_keys(item)
+    fields = state.lowercase(item, MESSAGE_KEY)
+    if state.ignored:
+        fields = {key: value for key, value in fields.items() if MESSAGE_KEY + key not in state.ignored}
+    if "parts" in fields and not any(key in fields for key in _BODY_KEYS) and state.reads_more():  # Gemini's
+        fields["content"] = fields.pop("parts")
     extras = {key: value for key, value in fields.items() if key not in _READ_KEYS and value is not None}
     if extras:
         refuse_media(extras, f"{name}.")
@@ -152,14 +139,23 @@ def _read_message(item: object, name: str) -> tuple[str, Message]:
         raise BadRowError(f"`{name}` has the `weight` {fields['weight']!r:.40}. Use 1 to learn a turn, or 0 not to")
 
     content_key = "content" if fields.get("content") is not None or "value" not in fields else "value"
-    content = read_text(fields.get(content_key), f"{name}.{content_key}")
+    content, reasoning_parts = read_parts(fields.get(content_key), f"{name}.{content_key}", state)
     null = fields.get(content_key) is None
     calls = _read_calls(fields[calls_key], f"{name}.{calls_key}") if calls_key else ()
     if speaker in _CALL_ROLES and not calls:
         content, calls = _read_call_turn(content, f"{name}.{content_key}")
         null = not content
-    reasoning = read_text(fields[reasoning_key], f"{name}.{reasoning_key}") if reasoning_key else ""
-    return speaker, Message(_ROLES[speaker], content, reasoning, calls, extras, null, fields.get("weight") != 0)
+    reasoning = read_text(fields[reasoning_key], f"{name}.{reasoning_key}", state) if reasoning_key else ""
+    used = ("role" if fields.get("role") else "from", content_key, calls_key, reasoning_key, "weight")
+    if spare := [key for key in _READ_KEYS.intersection(fields) if key not in used]:
+        read = [fields.get(key) for key in used if key]  # a second key often holds a copy
+        state.leave({key: fields[key] for key in spare if fields[key] not in read}, (), MESSAGE_KEY)
+    if reasoning_parts != reasoning:
+        reasoning += reasoning_parts
+    learn = fields.get("weight") != 0
+    if learn and _ROLES[speaker] == "assistant" and any(learn_flag(*pair) is False for pair in extras.items()):
+        learn = not state.reads_more()
+    return speaker, Message(_ROLES[speaker], content, reasoning, calls, extras, null, learn)
 
 
 def _joins_previous(earlier: Message, call: Message) -> bool:

@@ -5,8 +5,11 @@ A part that one process has in hand is left to it by all others, on other nodes 
 
 import logging
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 
 from cachepipe.data.reading.line_index import Piece
 from cachepipe.data.reading.working_copy import FileToCopy
@@ -33,11 +36,22 @@ def prepare_parts(parts: Sequence[Part]) -> None:
         return
     log.info("Checking and indexing %s of data, in %d process(es).", size_text(size), workers)
     try:
-        run_workers(partial(_prepare_share, missing, workers), workers)
+        with _without_main_module():
+            run_workers(partial(_prepare_share, missing, workers), workers)
     except StoppedError:
         raise
     except CachepipeError as error:
         log.debug("Indexing goes on in this process: %s", error)
+
+
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """Hide the user's script from `multiprocessing`, which would run it again in each worker. They need none of it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _prepare_share(parts: Sequence[Part], workers: int, index: int) -> None:

@@ -20,6 +20,10 @@ class BadRowError(Exception):
     """Says what is wrong with one row. `RowParser` adds the file and the line."""
 
 
+class RowWithUnnamedCells(dict[str, Any]):
+    """A table's row that also has filled cells in columns without a name. Those cells are not in it."""
+
+
 # A decoder yields the error of a broken row instead of raising it, so that it can continue with the next row.
 RawRow = dict[str, Any] | BadRowError
 NumberedRows = Iterator[tuple[int, RawRow]]  # each with its line, or its number in a format without lines, from 1

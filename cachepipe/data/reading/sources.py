@@ -16,9 +16,10 @@ import xxhash
 from cachepipe.config.data import DataSettings, FieldNames, SourceSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.data.reading.arrow_files import read_arrow, read_parquet
+from cachepipe.data.reading.dataset_copy import DATASET_NAME, is_dataset_copy
 from cachepipe.data.reading.files import COMPRESSIONS, DataFile, find_files, public_name, suffixes
 from cachepipe.data.reading.hub import HubStream, on_hub
-from cachepipe.data.reading.json_files import is_json_array, read_json_array, read_json_lines
+from cachepipe.data.reading.json_files import json_layout, read_json
 from cachepipe.data.reading.line_index import JsonLinesFile
 from cachepipe.data.reading.ordering import Chain, RowSequence
 from cachepipe.data.reading.parallel import Part, prepare_parts
@@ -46,8 +47,8 @@ class SourceOpener:
         found = [[] if on_hub(source) else _checked_files(source, storage) for source in settings.sources]
         is_large = sum(file.version[0] for files in found for file in files) >= WORTHWHILE_BYTES
         self._folder = storage.index_folder if is_large else None
-        if self._folder:
-            self.copies.use_folder(self._folder)
+        if self._folder or any(map(is_dataset_copy, settings.sources)):
+            self.copies.use_folder(storage.index_folder)
         self._files = [[self._open_file(file, index) for file in files] for index, files in enumerate(found)]
         if settings.shuffle or settings.max_rows is None:
             prepare_parts([part for files in self._files for part in _parts(files)])
@@ -88,21 +89,23 @@ class SourceOpener:
         source, (size, stamp) = self._settings.sources[index], file.version
         file_format = format_of(file, source)
         names = FieldNames() if file_format == "text" else self._settings.field_names(source)
-        parser = self._parser(self._names[index], file.name, file.location, names, file_format in ("csv", "tsv"))
+        location = DATASET_NAME if is_dataset_copy(source) else file.location
+        parser = self._parser(self._names[index], file.name, location, names, file_format in ("csv", "tsv"))
         folder = self._folder if stamp else None
         if folder and file.filesystem.local:
             stamp = file.filesystem.retrying(partial(file_stamp, Path(file.path)), file.location)
         with suppress(InputError):  # copying it raises the same error, but only if the limit on rows lets it be read
-            if file.filesystem.retrying(lambda: is_plain_json_lines(file, source), file.location):
+            if file.filesystem.retrying(lambda: is_plain_json_lines(file, source, parser.first_rules), file.location):
                 return JsonLinesFile(Path(file.path), size, parser, folder, stamp)
         key = stamp, file_format, source.model_dump(exclude={"path", "weight"})
-        return FileToCopy(partial(_read_with_retries, file, source), size, parser, folder, key)
+        return FileToCopy(partial(_read_with_retries, file, source, parser.first_rules), size, parser, folder, key)
 
     def _parser(
         self, source: str, file: str, location: str, names: FieldNames, cells_are_text: bool = False
     ) -> RowParser:
         data = self._settings
-        return RowParser(source, file, location, names, data.skip_bad_rows, cells_are_text, data.teacher_context_field)
+        rules = data.teacher_context_field, data.first_rules, data.ignored
+        return RowParser(source, file, location, names, data.skip_bad_rows, cells_are_text, *rules)
 
 
 class _RowLimit:
@@ -142,9 +145,9 @@ def _checked_files(source: SourceSettings, storage: StorageSettings) -> list[Dat
     return files
 
 
-def _read_with_retries(file: DataFile, source: SourceSettings) -> NumberedRows:
+def _read_with_retries(file: DataFile, source: SourceSettings, first_rules: bool) -> NumberedRows:
     """Yield a file's raw rows. After a transient failure, read it again and skip the rows already yielded."""
-    cursor = ResumableIterator(lambda start: islice(read_raw_rows(file, source), start, None))
+    cursor = ResumableIterator(lambda start: islice(read_raw_rows(file, source, first_rules), start, None))
     while numbered_row := file.filesystem.retrying(cursor.next, file.location):
         yield numbered_row
 
@@ -165,16 +168,16 @@ def format_of(file: DataFile, source: SourceSettings) -> str:
     return source.format or suffixes(file.location)[0] or "json"
 
 
-def is_plain_json_lines(file: DataFile, source: SourceSettings) -> bool:
+def is_plain_json_lines(file: DataFile, source: SourceSettings, first_rules: bool) -> bool:
     """Whether the file is local, uncompressed JSON Lines, which can be read at any row without a working copy."""
     file_format = format_of(file, source)
     if not file.filesystem.local or suffixes(file.location)[1] or file_format not in ("jsonl", "json"):
         return False
     with _buffered(file.open(seekable=False), None) as stream:
-        return not is_json_array(stream, file.location, file_format)
+        return json_layout(stream, file.location, file_format, first_rules=first_rules) == "lines"
 
 
-def read_raw_rows(file: DataFile, source: SourceSettings) -> NumberedRows:
+def read_raw_rows(file: DataFile, source: SourceSettings, first_rules: bool) -> NumberedRows:
     """Yield a file's raw rows from its start. Raises InputError if the file is corrupt or not in its format."""
     file_format, compression = format_of(file, source), suffixes(file.location)[1]
     with file.open(seekable=file_format in _COLUMNAR) as binary:
@@ -188,10 +191,8 @@ def read_raw_rows(file: DataFile, source: SourceSettings) -> NumberedRows:
             elif file_format in ("csv", "tsv"):
                 default = "," if file_format == "csv" else "\t"
                 yield from read_csv(stream, file.location, source.delimiter, default, quoting=source.quoting)
-            elif is_json_array(stream, file.location, file_format):
-                yield from read_json_array(stream, file.location)
             else:
-                yield from read_json_lines(stream)
+                yield from read_json(stream, file.location, file_format, first_rules=first_rules)
         except (pa.ArrowException, OSError) as error:
             if isinstance(error, OSError) and (type(error) is not OSError or error.errno):
                 raise  # an I/O error, which may be transient; Arrow reports bad data as a bare OSError

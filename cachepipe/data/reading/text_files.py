@@ -7,7 +7,7 @@ from itertools import chain, groupby
 from typing import IO
 
 from cachepipe.data.reading import raw_rows
-from cachepipe.data.reading.raw_rows import BadRowError, NumberedRows, RawRow
+from cachepipe.data.reading.raw_rows import BadRowError, NumberedRows, RawRow, RowWithUnnamedCells
 from cachepipe.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -130,7 +130,7 @@ def _detect_delimiter(header: str, default_delimiter: str, location: str, *, quo
 
 
 def _row_from_cells(names: list[str], cells: list[str], delimiter: str) -> RawRow:
-    """Pair the cells with the column names. A column without a name is ignored, and so are extra empty cells."""
+    """Pair the cells with the column names. A column without a name is left out, and so are extra empty cells."""
     if not any(cells):
         return dict.fromkeys(filter(None, names), "")
     if any(names[len(cells) :]) or any(cells[len(names) :]):
@@ -138,4 +138,6 @@ def _row_from_cells(names: list[str], cells: list[str], delimiter: str) -> RawRo
             f"the row has {len(cells)} cells and the header has {len(names)}. The first line must name the columns, "
             f"and a cell that holds {delimiter!r} or a line break needs quotes"
         )
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    pairs = list(zip(names, cells, strict=False))
+    row = {name: cell for name, cell in pairs if name}
+    return RowWithUnnamedCells(row) if any(cell.strip() for name, cell in pairs if not name) else row

@@ -8,14 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cachepipe.data.reading.messages import read_messages, read_tools
+from cachepipe.data.reading.messages import read_messages, read_template_kwargs, read_tools
 from cachepipe.data.reading.raw_rows import BadRowError, decode_json_list
-from cachepipe.data.rows import Chat, Text, Tokens, list_fields
+from cachepipe.data.reading.row_state import RowState
+from cachepipe.data.rows import TEMPLATE_KWARGS, Chat, Text, Tokens, list_fields
 
 IGNORED_LABEL = -100
+# What `sample` writes beside the ids.
+SAMPLED_FIELDS = (
+    *("origin", "decoded", "finish_reason", "written_with_context"),
+    *("messages", "tools", TEMPLATE_KWARGS, "text"),
+)
 
 
-def read_tokens(raw_row: Mapping[str, Any]) -> Tokens:
+def read_tokens(raw_row: Mapping[str, Any], state: RowState) -> Tokens:
     """Read `input_ids` with its `loss_mask` or `labels`, and remove the padding that `attention_mask` marks."""
     input_ids = _integers(raw_row, "input_ids", {int, float})
     unpadded = _unpadded_slice(raw_row, len(input_ids))
@@ -25,12 +31,15 @@ def read_tokens(raw_row: Mapping[str, Any]) -> Tokens:
     if split not in (None, "train", "eval"):
         raise BadRowError(f"`split` is {split!r:.40}. Use 'train' or 'eval', or leave it out")
     tokens = Tokens(input_ids[unpadded], _loss_mask(raw_row, input_ids, unpadded), split)
+    state.used.update(["input_ids", "attention_mask", "split", "loss_mask"])
+    state.used.update(["labels"] if raw_row.get("loss_mask") is None else [])
     if "origin" not in raw_row:
         return tokens
+    state.used.update(SAMPLED_FIELDS)
     is_prompt_and_reply = (
         len(tokens.prompt_ids()) + tokens.loss_mask.sum() == len(tokens.input_ids) and tokens.loss_mask[-1:].all()
     )
-    original = _original(raw_row) if is_prompt_and_reply else None
+    original = _original(raw_row, RowState(state.first_rules)) if is_prompt_and_reply else None
     return replace(
         tokens,
         sampled=True,
@@ -41,11 +50,12 @@ def read_tokens(raw_row: Mapping[str, Any]) -> Tokens:
     )
 
 
-def _original(raw_row: Mapping[str, Any]) -> Text | Chat | None:
+def _original(raw_row: Mapping[str, Any], state: RowState) -> Text | Chat | None:
     """Read the chat or the text that `sample` keeps beside the ids. Another tool's fields may be anything."""
     with suppress(BadRowError):
-        if messages := read_messages(decode_json_list(raw_row.get("messages"), "messages"), "messages"):
-            return Chat(tuple(messages), read_tools(raw_row.get("tools"), bare_functions=False))
+        if messages := read_messages(decode_json_list(raw_row.get("messages"), "messages"), "messages", state):
+            tools = read_tools(raw_row.get("tools"), bare_functions=False)
+            return Chat(tuple(messages), tools, read_template_kwargs(raw_row, state))
     return Text(text) if isinstance(text := raw_row.get("text"), str) else None
 
 

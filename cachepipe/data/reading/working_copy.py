@@ -140,7 +140,7 @@ class FileToCopy:
         return self.memo(max_rows).get(partial(self._write, path, max_rows), wait=wait, valid=is_there)
 
     def _write(self, path: Path, max_rows: int | None) -> dict[str, Any]:
-        with _writing(path.parent, "storage.index_dir"):
+        with writing_copy(path.parent, "storage.index_dir"):
             # A kill leaves this file, and the next attempt on this node replaces it.
             partial_path = path.with_suffix(f".{os.uname().nodename}.part")
             try:
@@ -160,6 +160,7 @@ class WorkingCopies:
 
     def __init__(self, scratch_folder: Path) -> None:
         self.kept: list[Path] = []
+        self.datasets: list[Path] = []  # what `source_of_dataset` wrote
         self._folder = scratch_folder
         self._scratch: tuple[Path, int] | None = None
         self._in_use: int | None = None  # a lock that all users of kept copies share
@@ -168,7 +169,7 @@ class WorkingCopies:
         return {**self.__dict__, "_scratch": None, "_in_use": None}
 
     def append(self, numbered_rows: NumberedRows, parser: RowParser) -> CopiedFile:
-        with _writing(self._folder, "storage.local_dir"):
+        with writing_copy(self._folder, "storage.local_dir"):
             path, descriptor = self._scratch = self._scratch or self._create_scratch()
             with open(descriptor, "ab", closefd=False) as file:
                 return CopiedFile(path, _copy_rows(numbered_rows, parser, file))
@@ -189,7 +190,7 @@ class WorkingCopies:
         if self._in_use is not None:
             with suppress(OSError):
                 lock_file(self._in_use, wait=False)
-                for path in self.kept:
+                for path in (*self.kept, *self.datasets):
                     path.unlink(missing_ok=True)
                 lock_file(self._in_use, shared=True)
 
@@ -210,7 +211,8 @@ class WorkingCopies:
 
 
 @contextmanager
-def _writing(folder: Path, setting: str) -> Iterator[None]:
+def writing_copy(folder: Path, setting: str) -> Iterator[None]:
+    """Explain a failure to write in `folder`, which `setting` chooses."""
     try:
         yield
     except OSError as error:

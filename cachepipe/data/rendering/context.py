@@ -54,13 +54,15 @@ class ContextRenderer(Renderer):
         self._teacher_positions = min(max(positions or _LONGEST, settings.max_length), _LONGEST)
         uncut = {"chat_template": None, "max_length": _LONGEST, "min_loss_tokens": 1}
         self._teachers = Renderer(tokenizer, settings.model_copy(update=uncut))
+        self._first_teachers = Renderer(tokenizer, settings.model_copy(update=uncut | {"row_rules": 1}))
 
     def render(self, rows: Sequence[Row]) -> Rendered:
         documents: list[Tokenized] = []
-        dropped, altered = Counter[str](), Counter[str]()
+        dropped, altered, unread = Counter[str](), Counter[str](), Counter[str]()
         for row in rows:
             rendered = super().render([row])
             dropped.update(rendered.dropped)
+            unread.update(rendered.unread)
             found = rendered.documents
             if found and self._context(row):
                 outcomes = list(map(self._fitted, found, self._views(row, found)))
@@ -73,7 +75,8 @@ class ContextRenderer(Renderer):
                 altered["no_teacher_context"] += 1
             altered.update(rendered.altered if found else {})
             documents += found
-        return Rendered(documents, len(rows), dict(dropped), dict(altered), dict(Counter(row.source for row in rows)))
+        sources = dict(Counter(row.source for row in rows))
+        return Rendered(documents, len(rows), dict(dropped), dict(altered), sources, dict(unread))
 
     def prompt(self, row: Row) -> Tokenized | str:
         prompt = super().prompt(row)
@@ -112,9 +115,9 @@ class ContextRenderer(Renderer):
     def _prompt_view(self, row: Row, prompt: Tokenized) -> Tokenized | str:
         original = row.content.original if isinstance(row.content, Tokens) else row.content
         if isinstance(original, Chat):
-            if original is not row.content:
-                self._require_same_prompt(replace(row, content=original), prompt)
-            return self._teachers.prompt(replace(row, content=self._with_context(row, original)))
+            is_sampled = original is not row.content
+            teachers = self._renderer_of(replace(row, content=original), prompt) if is_sampled else self._teachers
+            return teachers.prompt(replace(row, content=self._with_context(row, original)))
         if isinstance(original, Text):
             return self._before_text(row, replace(prompt, loss_mask=np.zeros(len(prompt.input_ids), np.bool_)))
         raise InputError(
@@ -122,14 +125,19 @@ class ContextRenderer(Renderer):
             "or the output of `cachepipe sample`."
         )
 
-    def _require_same_prompt(self, row: Row, stored: Tokenized) -> None:
-        """Refuse a line from `sample` whose messages now give other ids. The teacher would read another prompt."""
-        again = self._teachers.prompt(row)
-        if isinstance(again, str) or not np.array_equal(again.input_ids, stored.input_ids):
-            raise InputError(
-                f"{row.location}: its `messages` do not give the prompt in its `input_ids`, so the teacher's context "
-                "cannot be added. Give the tokenizer, --chat-template and data.template_kwargs that `sample` had."
-            )
+    def _renderer_of(self, row: Row, stored: Tokenized) -> Renderer:
+        """Return the renderer by whose row rules the messages of a line from `sample` give its ids.
+
+        Refuses a line for which there is none: the teacher would read another prompt.
+        """
+        for renderer in (self._teachers, self._first_teachers):
+            again = renderer.prompt(row)
+            if not isinstance(again, str) and np.array_equal(again.input_ids, stored.input_ids):
+                return renderer
+        raise InputError(
+            f"{row.location}: its `messages` do not give the prompt in its `input_ids`, so the teacher's context "
+            "cannot be added. Give the tokenizer, --chat-template and data.template_kwargs that `sample` had."
+        )
 
     def _has_context(self, row: Row) -> bool:
         return bool(self._context(row))
@@ -141,7 +149,8 @@ class ContextRenderer(Renderer):
         joined, fitting = replace(document, teacher_view=view), int(view.loss_mask[: self._teacher_positions].sum())
         if len(view.input_ids) <= self._teacher_positions:
             return joined
-        return joined.cut(fitting) if fitting >= self._settings.min_loss_tokens else "teacher_context_too_long"
+        needed = int(view.loss_mask.sum()) if self._settings.when_too_long == "drop" else self._settings.min_loss_tokens
+        return joined.cut(fitting) if fitting >= needed else "teacher_context_too_long"
 
     def _context(self, row: Row, own_system: str = "") -> str:
         return "\n\n".join(part for part in (self._system_prompt, own_system, row.context) if part.strip())
@@ -151,7 +160,7 @@ class ContextRenderer(Renderer):
         if first.role in ("system", "developer"):
             return replace(chat, messages=(replace(first, content=self._context(row, first.content)), *others))
         system = Message("system", self._context(row))
-        if first.role == "user" and not self._template(self._template_name(row, chat)).writes_system:
+        if first.role == "user" and not self._template(self._template_key(row, chat)).writes_system:
             return replace(chat, messages=(replace(first, content=f"{system.content}\n\n{first.content}"), *others))
         return replace(chat, messages=(system, *chat.messages))
 

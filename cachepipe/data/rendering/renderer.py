@@ -1,20 +1,23 @@
 """Turn rows into documents (token ids, a loss mask and a split), and count all that was dropped or altered."""
 
+import copy
+import json
 import logging
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cachepipe.config.data import RenderSettings
 from cachepipe.data.rendering.boundaries import Boundaries
+from cachepipe.data.rendering.end_tokens import end_tokens, without_end_tokens
 from cachepipe.data.rendering.split import prompt_split_of, split_of
 from cachepipe.data.rendering.template import (
     ChatTemplate,
@@ -22,6 +25,7 @@ from cachepipe.data.rendering.template import (
     check_arguments,
     install_template,
     named_templates,
+    settable_variables,
     template_fingerprint,
 )
 from cachepipe.data.rendering.turns import (
@@ -32,7 +36,20 @@ from cachepipe.data.rendering.turns import (
     ending_with_turn,
     render_checked,
 )
-from cachepipe.data.rows import Chat, Content, Message, Row, Skipped, Text, Tokens, ToolCall, list_fields
+from cachepipe.data.rendering.unread import unread_keys
+from cachepipe.data.rows import (
+    TEMPLATE_KWARGS,
+    Chat,
+    Content,
+    Message,
+    Row,
+    Skipped,
+    Text,
+    Tokens,
+    ToolCall,
+    is_filled,
+    list_fields,
+)
 from cachepipe.documents import Rendered, Tokenized
 from cachepipe.errors import InputError
 
@@ -43,6 +60,14 @@ log = logging.getLogger(__name__)
 
 # Enough rows to keep the tokenizer's threads busy. Its results take about 100 bytes a token until they become arrays.
 _BATCH_ROWS = 256
+_MOST_TEMPLATES = 256  # that are kept probed. Rows may each have variables of their own.
+
+
+class _TemplateKey(NamedTuple):
+    """One of the tokenizer's templates, with the variables that a row sets for it."""
+
+    name: str
+    variables: str = "{}"  # as JSON
 
 
 @dataclass(frozen=True)
@@ -69,11 +94,15 @@ class Renderer:
         self._settings = settings
         self._teacher_positions = settings.max_length  # more, if the teacher gets context of its own
         self._logged_reasons: set[str] = set()
-        self._templates: dict[str, ChatTemplate] = {}
-        self._turn_finders: dict[str, TurnFinder] = {}
+        self._templates: dict[_TemplateKey, ChatTemplate] = {}
+        self._turn_finders: dict[_TemplateKey, TurnFinder] = {}
+        self._end_tokens: dict[str, tuple[str, ...]] = {}  # by what ends a turn
         if settings.chat_template is not None:
             install_template(tokenizer, settings.chat_template)
         check_arguments(tokenizer, settings.template_kwargs)
+        if settings.append_eos and tokenizer.eos_token_id is None:
+            raise InputError(f"{tokenizer.name_or_path} has no end token. Leave out data.append_eos.")
+        self._settable = settable_variables(tokenizer)
         self._jinja_by_name = named_templates(tokenizer)
         self.template_fingerprint = template_fingerprint(tokenizer)
 
@@ -94,7 +123,28 @@ class Renderer:
                     split = split_of(row.content, self._settings.eval_fraction)
                     documents += [Tokenized(tokens.input_ids, tokens.loss_mask, split, row.location) for tokens in kept]
                     altered.update(sorted(outcome.altered))
-        return Rendered(documents, len(rows), dict(dropped), dict(altered), dict(Counter(row.source for row in rows)))
+        sources = dict(Counter(row.source for row in rows))
+        return Rendered(documents, len(rows), dict(dropped), dict(altered), sources, self.unread(rows))
+
+    def unread(self, rows: Sequence[Row]) -> dict[str, int]:
+        """Count the rows in which each field or key of a message is filled and has no effect."""
+        counts: Counter[str] = Counter()
+        for row in rows:
+            names = set(row.unread)
+            if isinstance(chat := row.content, Chat):
+                unused = [name for name, value in chat.template_kwargs.items() if is_filled(value)]
+                names.update(f"{TEMPLATE_KWARGS}.{name}" for name in unused if name not in self._settable)
+                if "default" in self._jinja_by_name:
+                    template = self._template(self._template_key(row, chat))
+                    names |= unread_keys(chat, template, learns_everything=self._settings.learn == "everything")
+            counts.update(sorted(name for name in names if name.lower() not in self._settings.ignored))
+        return dict(counts)
+
+    def is_outdated(self, row: Row) -> bool:
+        """Whether the row is read by the first row rules, and the latest would read it differently."""
+        if row.outdated or not (self._settings.first_rules and isinstance(row.content, Chat)):
+            return row.outdated
+        return self._without_end_tokens(row, row.content) is not row.content
 
     def prompt(self, row: Row) -> Tokenized | str:
         """Return the tokens from which a model writes the row's last reply, or the reason to drop the row.
@@ -120,7 +170,7 @@ class Renderer:
     def prompt_to_answer(self, row: Row, max_new_tokens: int) -> Tokenized | str:
         """Return a prompt that leaves room for a reply, or the reason to drop the row. Plain text is continued."""
         if isinstance(row.content, Text):
-            rendered = self.render([row])
+            rendered = self._without_eos.render([row])
             prompt = rendered.documents[0] if rendered.documents else next(iter(rendered.dropped), "no_prompt")
             if "windowed" in rendered.altered:
                 return "prompt_too_long"
@@ -142,13 +192,13 @@ class Renderer:
         for messages in ((question, reply, question, reply), (question, call), (question, call, result, reply)):
             for name in self._jinja_by_name:
                 with suppress(UnusableChatError, InputError):
-                    chats.append(self._turn_finder(name).mask(Chat(messages)))
+                    chats.append(self._turn_finder(_TemplateKey(name)).mask(Chat(messages)))
         return [document for outcome in self._tokenize_chats(chats) for document in outcome.documents]
 
     def assistant_header(self) -> str:
         """Return what the template writes between a question and its reply. It is empty if that cannot be found."""
         with suppress(UnusableChatError, KeyError):
-            return Boundaries(self._template("default")).assistant_prefix("user").header.strip()
+            return Boundaries(self._template(_TemplateKey("default"))).assistant_prefix("user").header.strip()
         return ""
 
     def _render_batch(self, rows: Sequence[Row]) -> list[_Outcome]:
@@ -156,6 +206,7 @@ class Renderer:
         outcomes: dict[int, _Outcome] = {}
         texts: dict[int, str] = {}
         chats: dict[int, MaskedChat] = {}
+        notes_on_chats: dict[int, set[str]] = {}
         for index, row in enumerate(rows):
             if reason := self._drop_reason(row.content):
                 outcomes[index] = _Outcome(dropped=[reason])
@@ -167,17 +218,38 @@ class Renderer:
                 outcomes[index] = self._cut(row.content.input_ids, row.content.loss_mask, notes)
             elif isinstance(row.content, Chat):
                 try:
-                    self._require_learnable(row, row.content)
+                    chat = self._as_rendered(row, row.content)
+                    notes_on_chats[index] = _notes_on_chat(chat, trimmed=chat is not row.content)
+                    self._require_learnable(row, chat)
                     if self._settings.learn == "each":
-                        outcomes[index] = self._render_each_turn(row, row.content)
+                        outcomes[index] = self._render_each_turn(row, chat)
                     else:
-                        chats[index] = self._mask_chat(row, row.content)
+                        chats[index] = self._mask_chat(row, chat)
                 except UnusableChatError as error:
                     outcomes[index] = self._drop(row, error)
         windows = [self._window_length(rows[index]) for index in texts]
         outcomes.update(zip(texts, self._tokenize_texts(list(texts.values()), windows), strict=True))
         outcomes.update(zip(chats, self._tokenize_chats(list(chats.values())), strict=True))
+        for index, notes in notes_on_chats.items():
+            if notes:
+                outcomes[index] = replace(outcomes[index], altered=outcomes[index].altered | notes)
         return [outcomes[index] for index in range(len(rows))]
+
+    def _as_rendered(self, row: Row, chat: Chat) -> Chat:
+        return chat if self._settings.first_rules else self._without_end_tokens(row, chat)
+
+    def _without_end_tokens(self, row: Row, chat: Chat) -> Chat:
+        """Remove the end tokens of the replies, if the template writes one. Returns the same chat if there are none."""
+        if not any(message.role == "assistant" for message in chat.messages):
+            return chat
+        try:
+            end_of_turn = self._turn_finder(self._template_key(row, chat)).end_of_turn
+        except (UnusableChatError, InputError):  # a prompt needs no turns to be found, and a document raises it again
+            return chat
+        if end_of_turn not in self._end_tokens:
+            added = self._tokenizer.get_added_vocab()
+            self._end_tokens[end_of_turn] = end_tokens(end_of_turn, self._tokenizer.eos_token, added)
+        return without_end_tokens(chat, self._end_tokens[end_of_turn])
 
     def _drop_reason(self, content: Content) -> str | None:
         """Return the reason to drop a row before it is rendered, if there is one."""
@@ -196,10 +268,11 @@ class Renderer:
         """Tokenise plain texts together, and split each into windows of its length."""
         if not texts:
             return []
-        encoded = self._encode(texts, add_special_tokens=True)
-        return list(
-            map(self._split_into_windows, (np.array(ids, dtype=np.int64) for ids in encoded["input_ids"]), windows)
-        )
+        encoded = self._encode(texts, add_special_tokens=True)["input_ids"]
+        if self._settings.append_eos:
+            eos = [self._tokenizer.eos_token_id]
+            encoded = [ids if ids[-1:] == eos else ids + eos for ids in encoded]
+        return list(map(self._split_into_windows, (np.array(ids, dtype=np.int64) for ids in encoded), windows))
 
     def _split_into_windows(self, input_ids: NDArray[np.int64], max_length: int) -> _Outcome:
         """Split a text into documents of at most `max_length`, in which every token but its first is learned once.
@@ -229,6 +302,8 @@ class Renderer:
 
     def _require_learnable(self, row: Row, chat: Chat) -> None:
         """Raise UnusableChatError if the chat has nothing to learn under the setting `learn`."""
+        if chat.rejected:
+            raise UnusableChatError("rejected_label", "its label is false, which marks its reply as a bad one")
         replies = [message for message in chat.messages if message.role == "assistant"]
         if self._settings.learn == "everything":
             if all(message.blank for message in chat.messages):
@@ -239,16 +314,18 @@ class Renderer:
         if self._settings.learn == "last":
             replies = [chat.messages[index] for index in assistant_turns(chat.messages)[-1]]
         if not any(reply.learn for reply in replies):
-            raise UnusableChatError("no_turn_to_learn", "its replies have weight 0, or are all within its prompt")
+            raise UnusableChatError(
+                "no_turn_to_learn", "its replies are marked as not to be learned, or are within its prompt"
+            )
         if all(reply.blank for reply in replies if reply.learn):
             raise UnusableChatError("blank_content", "its replies are blank")
 
     def _mask_chat(self, row: Row, chat: Chat) -> MaskedChat:
         """Write a chat as one text, with the spans that the setting `learn` asks for."""
-        name = self._template_name(row, chat)
+        key = self._template_key(row, chat)
         if self._settings.learn == "last":
             chat = ending_with_turn(chat, assistant_turns(chat.messages)[-1])
-        masked = self._turn_finder(name).mask(chat)
+        masked = self._turn_finder(key).mask(chat)
         return masked.learn_everything() if self._settings.learn == "everything" else masked
 
     def _render_each_turn(self, row: Row, chat: Chat) -> _Outcome:
@@ -256,7 +333,7 @@ class Renderer:
 
         Many templates keep the reasoning of the last turn only, so this is how all of it can be learned.
         """
-        finder = self._turn_finder(self._template_name(row, chat))
+        finder = self._turn_finder(self._template_key(row, chat))
         total = _Outcome()
         past_limit = False
         for turn in assistant_turns(chat.messages):
@@ -281,10 +358,10 @@ class Renderer:
 
     def _chat_prompt(self, row: Row, chat: Chat) -> NDArray[np.int64] | None:
         """Tokenise the chat without its last reply, and with a generation prompt. Returns None if that is blank."""
-        chat = chat.without_last_reply()
+        chat = self._as_rendered(row, chat.without_last_reply())
         if all(message.blank for message in chat.messages):
             return None
-        template = self._template(self._template_name(row, chat))
+        template = self._template(self._template_key(row, chat))
         text = template.render(chat.messages, chat.tools, generation_prompt=True)
         # Templates leave out messages only where user and assistant do not alternate, so only then is that checked.
         if any(message.role != role for message, role in zip(chat.messages, cycle(["user", "assistant"]))):
@@ -292,12 +369,14 @@ class Renderer:
         return np.array(self._encode([text], add_special_tokens=False)["input_ids"][0], dtype=np.int64)
 
     def _cut(self, input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_], altered: set[str]) -> _Outcome:
-        """Cut a document to `max_length`. Drop it instead if that would cut off all of its learned tokens."""
+        """Cut a document to `max_length`. Drop it if it would lose all its learned tokens, or any if so set."""
         limit = self._settings.max_length
         if len(input_ids) <= limit:
             return _Outcome([Tokens(input_ids, loss_mask)], altered)
         if loss_mask.any() and not loss_mask[:limit].any():
             return _TOO_LONG
+        if self._settings.when_too_long == "drop" and loss_mask[limit:].any():
+            return _Outcome(dropped=["too_long"])
         return _Outcome([Tokens(input_ids[:limit].copy(), loss_mask[:limit].copy())], altered | {"cut"})
 
     def _encode(self, texts: list[str], *, add_special_tokens: bool) -> "BatchEncoding":
@@ -337,16 +416,18 @@ class Renderer:
     def _has_context(self, row: Row) -> bool:
         return False
 
-    def _template_name(self, row: Row, chat: Chat) -> str:
+    def _template_key(self, row: Row, chat: Chat) -> _TemplateKey:
         """Choose the `tool_use` template for a chat with tools, if there is one, and otherwise the default."""
+        own = {name: value for name, value in chat.template_kwargs.items() if name in self._settable}
+        variables = json.dumps(own, default=str) if own else "{}"
         if chat.tools and "tool_use" in self._jinja_by_name:
-            return "tool_use"
+            return _TemplateKey("tool_use", variables)
         if "default" not in self._jinja_by_name:
             raise InputError(
                 f"{row.location} is a chat, but {self._tokenizer.name_or_path} has no chat template. Use the model's "
                 "chat or instruct version, pass --chat-template FILE with a Jinja template, or give the rows as `text`."
             )
-        return "default"
+        return _TemplateKey("default", variables)
 
     def _drop(self, row: Row, error: UnusableChatError) -> _Outcome:
         """Drop a chat. The first row of each reason is logged, because a count alone does not say what to correct."""
@@ -355,27 +436,40 @@ class Renderer:
             log.warning("Dropping %s and rows like it (%s): %s.", row.location, error.reason, str(error).rstrip("."))
         return _Outcome(dropped=[error.reason])
 
-    def _template(self, name: str) -> ChatTemplate:
-        """Return the template of this name, which is probed on first use."""
-        if name not in self._templates:
-            jinja, arguments = self._jinja_by_name[name], self._settings.template_kwargs
-            self._templates[name] = ChatTemplate(self._tokenizer, jinja, arguments, needs_tools=name == "tool_use")
-        return self._templates[name]
+    def _template(self, key: _TemplateKey) -> ChatTemplate:
+        """Return a template, which is probed on first use. A row's variables override those of the settings."""
+        if key not in self._templates:
+            if len(self._templates) >= _MOST_TEMPLATES:
+                self._templates.clear()
+                self._turn_finders.clear()
+            jinja, arguments = self._jinja_by_name[key.name], self._settings.template_kwargs | json.loads(key.variables)
+            self._templates[key] = ChatTemplate(self._tokenizer, jinja, arguments, needs_tools=key.name == "tool_use")
+        return self._templates[key]
 
-    def _turn_finder(self, name: str) -> TurnFinder:
+    def _turn_finder(self, key: _TemplateKey) -> TurnFinder:
         """Return the turn finder of a template, made on first use. Raises InputError if no chat can be masked."""
-        if name in self._turn_finders:
-            return self._turn_finders[name]
+        if key in self._turn_finders:
+            return self._turn_finders[key]
         try:
             if not getattr(self._tokenizer, "is_fast", False):
                 raise UnusableChatError("no_offsets", "its tokenizer does not report where each token lies in the text")
-            return self._turn_finders.setdefault(name, TurnFinder(self._template(name)))
+            return self._turn_finders.setdefault(key, TurnFinder(self._template(key)))
         except UnusableChatError as error:
+            if key != _TemplateKey(key.name):
+                self._turn_finder(_TemplateKey(key.name))  # if this works, only the row's variables are at fault
+                raise
             raise InputError(
                 "Cannot find the assistant's turns in chats for "
                 f"{self._settings.chat_template or self._tokenizer.name_or_path}: {str(error).rstrip('.')}. "
                 "Pass another template with --chat-template FILE, or give the rows as `input_ids` with a `loss_mask`."
             ) from error
+
+    @cached_property
+    def _without_eos(self) -> "Renderer":
+        """This renderer for a text that a model is to continue, and so must not be ended."""
+        other = copy.copy(self)
+        other._settings = self._settings.model_copy(update={"append_eos": False})
+        return other
 
     @cached_property
     def _largest_id(self) -> int:
@@ -386,6 +480,12 @@ class Renderer:
         """The token that the tokenizer puts before every text, if any."""
         bare, whole = (self._encode(["a"], add_special_tokens=add)["input_ids"][0] for add in (False, True))
         return None if whole[:1] == bare[:1] else int(whole[0])
+
+
+def _notes_on_chat(chat: Chat, *, trimmed: bool) -> set[str]:
+    """Return what is to be counted about a chat. It was `trimmed` if a reply had an end token of its own."""
+    asks_nothing = any(message.role == "user" and message.blank for message in chat.messages)
+    return {note for note, applies in (("end_token_removed", trimmed), ("empty_prompt", asks_nothing)) if applies}
 
 
 def _token_mask(encoding: Any, spans: Sequence[Span]) -> NDArray[np.bool_]:

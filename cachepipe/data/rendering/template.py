@@ -55,6 +55,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._jinja = _FIXED_CLOCK + jinja if "strftime_now" in jinja else jinja
         self._arguments = arguments
+        self.words = frozenset(re.findall(r"\w+", jinja))
         self._needs_tools = needs_tools
         # The probes below render with these defaults, and each one settles a flag for those after it.
         self._content_as_parts = False
@@ -167,13 +168,21 @@ def named_templates(tokenizer: "PreTrainedTokenizerBase") -> dict[str, str]:
     return {"default": templates} if templates else {}
 
 
+def _reserved_names(tokenizer: "PreTrainedTokenizerBase") -> set[str]:
+    return {"messages", "self", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+
+
+def settable_variables(tokenizer: "PreTrainedTokenizerBase") -> set[str]:
+    """Return the names that the tokenizer's templates mention, and that rendering does not set itself."""
+    return set(re.findall(r"\w+", " ".join(named_templates(tokenizer).values()))) - _reserved_names(tokenizer)
+
+
 def check_arguments(tokenizer: "PreTrainedTokenizerBase", arguments: Mapping[str, object]) -> None:
     """Refuse `template_kwargs` that rendering sets itself, or that no template mentions.
 
     Jinja ignores a variable that nothing reads, so a misspelt one would otherwise go unnoticed.
     """
-    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
-    words = set(re.findall(r"\w+", " ".join(named_templates(tokenizer).values())))
+    reserved, words = _reserved_names(tokenizer), settable_variables(tokenizer)
     for name in arguments:
         if name in reserved:
             raise InputError(f"data.template_kwargs.{name} cannot be set: rendering decides it. Leave it out.")

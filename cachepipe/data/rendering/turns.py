@@ -53,6 +53,7 @@ class TurnFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._boundaries = Boundaries(template)
+        self.end_of_turn = self._boundaries.end_of_turn
         roles = ("user", "assistant") * 3
         probe = self.mask(Chat(tuple(Message(role, f"Probe{role}{index}") for index, role in enumerate(roles))))
         if probe.altered:
@@ -200,7 +201,7 @@ def assistant_turns(messages: Sequence[Message]) -> list[range]:
 
 def ending_with_turn(chat: Chat, turn: range) -> Chat:
     """Return the chat as it was when this turn was written, with only that turn to be learned."""
-    return Chat((*as_context(chat.messages[: turn.start]), *chat.messages[turn.start : turn.stop]), chat.tools)
+    return replace(chat, messages=(*as_context(chat.messages[: turn.start]), *chat.messages[turn.start : turn.stop]))
 
 
 def _opens_chat(messages: Sequence[Message], turn: range) -> bool:

@@ -1,0 +1,81 @@
+"""Say what became of the source rows, where a user should know: what was not read, dropped, cut or empty."""
+
+import logging
+from collections.abc import Mapping
+
+from cachepipe.cache.records import Counts
+
+log = logging.getLogger(__name__)
+_MANY_DROPPED, _MANY_CUT = 0.25, 0.05  # shares of the rows
+
+_TEMPLATE = "Pass a template that writes them, with --chat-template FILE."
+_CURES = {
+    "bad_row": "Leave out --skip-bad-rows to see what is wrong with them.",
+    "blank_content": "Check that the right fields are read, and name them with --reply-field or --text-field.",
+    "no_assistant_turn": "Name the replies' field with --reply-field, or have a model write them with "
+    "`cachepipe sample`.",
+    "no_prompt": "Name the prompts' field with --prompt-field.",
+    "no_turn_to_learn": "Check the flags, such as `weight` or `loss`, that keep their replies from being learned.",
+    "prompt_too_long": "Raise --max-length.",
+    "too_long": 'Raise --max-length, or set data.when_too_long = "cut".',
+    "rejected_label": "Their `label` or `kto_tag` is false. If it means something else, put it in data.ignore_fields.",
+    "too_few_characters": "Lower data.min_characters.",
+    "too_few_loss_tokens": "Lower data.min_loss_tokens, or check the rows' masks.",
+    "teacher_context_too_long": "Shorten the teacher's context.",
+    "teacher_context_changes_reply": _TEMPLATE,
+}
+
+
+def cure_of(dropped: Mapping[str, int]) -> str:
+    """Say what to do about the commonest reason for which rows were dropped."""
+    reason = max(dropped, key=dropped.__getitem__, default="")
+    return _TEMPLATE if reason.startswith("template_") else _CURES.get(reason, "Check the data's fields.")
+
+
+def unread_text(unread: Mapping[str, int]) -> str:
+    """List the fields that were not read, each with its number of rows."""
+    return ", ".join(f"{name!r} ({rows:,} row{'s' * (rows != 1)})" for name, rows in unread.items())
+
+
+def warn_of_rows(counts: Counts, *, is_sample: bool = False) -> None:
+    """Log a warning for each kind of loss in these counts, which are of all rows or of a sample."""
+    among = f"{counts.rows:,} {'sampled ' * is_sample}rows"
+    if counts.unread:
+        log.warning(
+            "Filled fields that are not read, in %s: %s. To read one, name it with --prompt-field (which takes "
+            "several, with commas), --reply-field or --text-field. data.ignore_fields silences this.",
+            among,
+            unread_text(counts.unread),
+        )
+    # A row of several documents can lose some and keep others, so both kinds of share must be large.
+    dropped = sum(counts.dropped.values())
+    if dropped and dropped >= _MANY_DROPPED * max(counts.rows, dropped + counts.documents):
+        reason = max(counts.dropped, key=counts.dropped.__getitem__)
+        log.warning(
+            "%s of %s were dropped, %s as %s. %s",
+            f"{min(dropped, counts.rows):,}",
+            among,
+            "all" if len(counts.dropped) == 1 else "most often",
+            reason,
+            cure_of(counts.dropped),
+        )
+    if (cut := counts.altered.get("cut", 0)) and cut >= _MANY_CUT * (counts.rows - dropped):
+        log.warning(
+            "%s %s were cut, and lost their answer or its end. The student does not learn to finish those. Raise "
+            '--max-length, or set data.when_too_long = "drop".',
+            "All" if cut == counts.rows else f"{cut:,} of",
+            among,
+        )
+    if empty := counts.altered.get("empty_prompt"):
+        log.warning(
+            "%s of %s have an empty prompt, so their replies answer nothing. Check --prompt-field.", f"{empty:,}", among
+        )
+
+
+def warn_of_first_rules(location: object) -> None:
+    """Tell a user whose rows are read by the first rules that the latest would read some differently."""
+    log.warning(
+        "%s keeps the rules for reading rows that it was begun with (data.row_rules = 1). A new --out would read more "
+        "of some rows, such as their turns' flags, labels, contexts or end tokens.",
+        location,
+    )

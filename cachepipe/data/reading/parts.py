@@ -1,0 +1,68 @@
+"""Read the content of a message or a field, which is a string or a list of parts. `name` is the field, for errors."""
+
+from typing import Any
+
+from cachepipe.data.reading.raw_rows import BadRowError, media_error, refuse_media, without_nulls
+from cachepipe.data.reading.row_state import RowState
+
+_WITHIN = "messages[].content[]."
+_TEXT_KINDS = ("text", "input_text", "output_text")
+_REASONING_KINDS = ("reasoning", "thinking")
+_TEXT_KEYS = ("text", "value", "content")
+_MEDIA_KEYS = ("inlinedata", "inline_data", "filedata", "file_data")  # Gemini's
+
+
+def read_text(value: object, name: str, state: RowState) -> str:
+    """Read text that is given as a string or as a list of text parts. Null is empty text."""
+    text, reasoning = read_parts(value, name, state)
+    if reasoning:
+        raise BadRowError(f"`{name}` holds a reasoning part, which is read only in a message. Give it a `role`")
+    return text
+
+
+def read_parts(value: object, name: str, state: RowState) -> tuple[str, str]:
+    """Return the text and the reasoning in a string or a list of parts."""
+    if isinstance(value, str):
+        return value, ""
+    if value is None:
+        return "", ""
+    if not isinstance(value, list):
+        raise BadRowError(f"`{name}` must be text, not {value!r:.40}. Put it in quotes")
+    parts = [_read_part(part, name, state) for part in value]
+    return (
+        "".join(text for text, is_reasoning in parts if not is_reasoning),
+        "".join(text for text, is_reasoning in parts if is_reasoning),
+    )
+
+
+def _read_part(part: object, name: str, state: RowState) -> tuple[str, bool]:
+    """Return a part's text, and whether that is reasoning. Every other kind of part is refused."""
+    fields = state.lowercase(part, _WITHIN) if isinstance(part, dict) else {}
+    kind = str(fields.get("type") or "").lower()
+    if any(medium in kind for medium in ("image", "audio", "video")):
+        raise media_error(f"`{name}` holds a part of type {kind!r:.40}")
+    refuse_media(fields, f"{name}[].")
+    if kind in _TEXT_KINDS and isinstance(fields.get("text"), str):
+        state.leave(fields, ("type", "text"), _WITHIN)
+        return fields["text"], False
+    if any(map(fields.get, _MEDIA_KEYS)):
+        raise media_error(f"`{name}` holds a file")
+    if (thought := _bedrock_reasoning(fields)) is not None and state.reads_more():
+        state.leave(fields, ("reasoningcontent",), _WITHIN)
+        return thought, True
+    keys = (*_TEXT_KEYS, *_REASONING_KINDS) if kind in _REASONING_KINDS else _TEXT_KEYS
+    key = next((key for key in keys if isinstance(fields.get(key), str)), None)
+    if key and kind in ("", *_TEXT_KINDS, *_REASONING_KINDS) and state.reads_more():
+        state.leave(fields, ("type", "thought", key), _WITHIN)
+        return fields[key], kind in _REASONING_KINDS or fields.get("thought") is True
+    found = f"a part of type {kind!r}" if kind else repr(without_nulls(part))
+    raise BadRowError(
+        f'`{name}` holds {found:.60}. Only text and {{"type": "text", "text": "..."}} are read, and reasoning'
+    )
+
+
+def _bedrock_reasoning(fields: dict[str, Any]) -> str | None:
+    match fields.get("reasoningcontent"):
+        case {"reasoningText": {"text": str(text)}}:
+            return text
+    return None

@@ -1,0 +1,314 @@
+"""Recognise a raw row's shape from its fields, and read its content.
+
+A shape is one of the usual layouts of training data, such as `messages`, ShareGPT or Alpaca.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from cachepipe.config.data import FieldNames, Shape
+from cachepipe.data.reading.messages import (
+    has_speaker,
+    is_message_list,
+    read_messages,
+    read_template_kwargs,
+    read_tools,
+    refuse_python_messages,
+)
+from cachepipe.data.reading.parts import read_text
+from cachepipe.data.reading.raw_rows import (
+    BadRowError,
+    decode_json,
+    decode_json_list,
+    is_empty,
+    lowercase_keys,
+    refuse_media,
+)
+from cachepipe.data.reading.row_state import RowState
+from cachepipe.data.reading.token_ids import read_tokens
+from cachepipe.data.rows import Chat, Content, Message, Skipped, Text, as_boolean, as_context, is_filled, list_fields
+
+# The fields that each shape needs. A row has the first shape that it fills.
+_SHAPES: dict[Shape, tuple[str, ...]] = {
+    "tokens": ("input_ids",),
+    "messages": ("messages",),
+    "sharegpt": ("conversations",),
+    "exchange": ("prompt", "completion"),
+    "alpaca": ("instruction", "output"),
+    "text": ("text",),
+}
+# Other usual names, for a row that has none of those above.
+_OTHER_CHATS = ("conversation", "contents")
+_OTHER_EXCHANGES = (
+    ("question", "answer"),
+    ("question", "response"),
+    ("query", "response"),
+    ("problem", "solution"),
+    ("input", "output"),
+)
+_OTHER_SYSTEMS = ("systeminstruction", "system_instruction", "system_prompt")
+_LABELS = ("label", "kto_tag")
+_LIST_FIELDS = frozenset({"input_ids", "loss_mask", "labels", "messages", "conversations", "history"})
+
+
+def read_content(
+    raw_row: Mapping[str, Any], names: FieldNames, *, cells_are_text: bool = False, state: RowState | None = None
+) -> Content:
+    """Read the content of one raw row. Raises BadRowError if it has no known shape or breaks that shape's rules.
+
+    With `cells_are_text`, as in CSV, lists are JSON text and an empty cell is an absent value. `state` learns what was
+    read.
+    """
+    if all(map(is_empty, raw_row.values())):
+        return Skipped("blank_content")
+    if cells_are_text:
+        raw_row = _decode_cells(raw_row, names)
+    return _ShapeReader(raw_row, names, cells_are_text, state or RowState()).read()
+
+
+def field_value(raw_row: Mapping[str, Any], fields: Mapping[str, Any], name: str) -> Any:
+    """Look up a field in any letter case. The exact name wins, so users can choose between two that differ in case."""
+    return fields.get(name.lower()) if raw_row.get(name) is None else raw_row[name]
+
+
+class _ShapeReader:
+    """Reads one row that is not blank."""
+
+    def __init__(self, raw_row: Mapping[str, Any], names: FieldNames, cells_are_text: bool, state: RowState) -> None:
+        self._raw_row, self._names, self._cells_are_text, self._state = raw_row, names, cells_are_text, state
+        self._fields = lowercase_keys(raw_row)
+
+    def read(self) -> Content:
+        names, fields = self._names, self._fields
+        shape = names.named_shape or _recognise_shape(fields)
+        if shape != "text" or names.named_shape is None:
+            refuse_media(fields)
+        if shape is None:
+            return self._read_other_names()
+        if shape in ("exchange", "alpaca"):
+            return self._read_prompt_and_reply(shape)
+        name = names.text_field or names.messages_field or _SHAPES[shape][0]
+        value = self._required(name)
+        if shape == "text":
+            return Text(read_text(value, name, self._state))
+        if shape == "tokens":
+            return Skipped("blank_content") if value is None else read_tokens(fields, self._state)
+        return self._chat(self._messages(name), bare_functions=shape == "sharegpt")
+
+    def _value(self, name: str) -> Any:
+        self._state.used.add(name.lower())
+        return field_value(self._raw_row, self._fields, name)
+
+    def _required(self, name: str) -> Any:
+        if name.lower() not in self._fields:
+            raise BadRowError(
+                f"no field {name!r}; fields found: {list_fields(self._raw_row)}. Correct the name or the row"
+            )
+        return self._value(name)
+
+    def _offers(self, name: str) -> bool:
+        """Whether a field that no setting names is filled, and free to be read: not the teacher's, and not read yet."""
+        state = self._state
+        return is_filled(self._fields.get(name)) and name != state.context_field and name not in state.used
+
+    def _messages(self, name: str) -> list[Message]:
+        return read_messages(decode_json_list(self._value(name), name), name, self._state)
+
+    def _side(self, name: str) -> object:
+        """Return a prompt or a reply: text, or a list of messages. In a table, that list is its JSON text."""
+        value = self._value(name)
+        if self._cells_are_text:
+            refuse_python_messages(value, name)
+            decoded = decode_json_list(value, name)
+            return decoded if is_message_list(decoded) else value
+        return [value] if isinstance(value, dict) and has_speaker([value]) and self._state.reads_more() else value
+
+    def _chat_field(self, *names: str) -> str | None:
+        """Return the first of these fields that holds messages."""
+        return next(
+            (name for name in names if self._offers(name) and has_speaker(decode_json(self._fields[name]))), None
+        )
+
+    def _other_exchange(self, reply_name: str | None) -> tuple[str, str] | None:
+        """Return the names of the row's prompt and reply, if they are a usual pair.
+
+        A row that has only a `question` is a bare prompt.
+        """
+        fields, teachers = self._fields, self._state.context_field
+        pairs = [(prompt, reply_name or reply) for prompt, reply in _OTHER_EXCHANGES if prompt != teachers]
+        pairs = [pair for pair in pairs if pair[0] in fields and pair[0] != pair[1].lower()]
+        whole = [(prompt, reply) for prompt, reply in pairs if reply.lower() in fields]
+        filled = [(prompt, reply) for prompt, reply in whole if is_filled(fields[prompt])]
+        replied = [(prompt, reply) for prompt, reply in filled if is_filled(fields[reply.lower()])]
+        return next(iter(replied or filled or whole or (pairs[:1] if fields.keys() == {"question"} else [])), None)
+
+    def _read_other_names(self) -> Chat:
+        if (name := self._chat_field(*_OTHER_CHATS)) and self._state.reads_more():
+            return self._chat(self._messages(name))
+        if (pair := self._other_exchange(None)) and self._state.reads_more():
+            return self._chat(self._exchange(self._side(pair[0]), pair[0], self._side(pair[1]), pair[1]))
+        raise BadRowError(
+            f"no field to read; fields found: {list_fields(self._raw_row)}. A row needs `text`, `messages`, "
+            "`conversations`, `prompt` and `completion`, `instruction` and `output`, `question` and `answer`, or "
+            "`input_ids`. For other names, set data.text_field, data.messages_field, or data.prompt_field and "
+            "data.reply_field"
+        )
+
+    def _read_prompt_and_reply(self, shape: Shape) -> Chat:
+        names, fields = self._names, self._fields
+        listed = [names.prompt_field] if isinstance(names.prompt_field, str) else names.prompt_field
+        if listed and listed[0].lower() not in fields:
+            listed = names.prompt_fields
+        reply_name = self._reply_name(shape, listed or [])
+        reply = self._side(reply_name)
+        if listed and len(listed) > 1:
+            return self._chat(self._exchange(self._joined(listed), listed[0], reply, reply_name))
+        if shape == "exchange" and self._is_alpaca(listed[0] if listed else None, reply_name):
+            shape = "alpaca"
+        name = listed[0] if listed else _SHAPES[shape][0]
+        lacks_prompt = not listed and shape == "exchange" and name not in fields
+        if lacks_prompt and (chat := self._read_without_prompt(reply, reply_name)):
+            return chat
+        self._required(name)
+        if shape == "alpaca":
+            return self._chat(self._alpaca(self._side(name), reply, reply_name))
+        return self._chat(self._exchange(self._side(name), name, reply, reply_name))
+
+    def _reply_name(self, shape: Shape, prompt_names: list[str]) -> str:
+        """Return the reply's field: the one that is named, or else the one that usually goes with the prompt's."""
+        if self._names.reply_field or shape == "alpaca":
+            return self._names.reply_field or "output"
+        if prompt_names and is_empty(self._fields.get("completion")):
+            lowered = [name.lower() for name in prompt_names]
+            for prompt, reply in (_SHAPES["alpaca"], *_OTHER_EXCHANGES):
+                fits = prompt in lowered and reply not in lowered and isinstance(self._fields.get(reply), str)
+                if fits and self._offers(reply) and self._state.reads_more():
+                    return reply
+        return "completion"
+
+    def _is_alpaca(self, prompt_name: str | None, reply_name: str) -> bool:
+        """Whether a row that the settings call an exchange is an Alpaca row, whose prompt has several parts."""
+        fields = self._fields
+        if prompt_name is None:
+            has_instruction = is_empty(fields.get("prompt")) and not is_empty(fields.get("instruction"))
+            return self._names.shape is None and has_instruction
+        if prompt_name.lower() != "instruction":
+            return False
+        if any(not is_empty(fields.get(name)) for name in {"input", "history"} - {reply_name.lower()}):
+            return True
+        return isinstance(fields.get("instruction"), str) and self._has_alpaca_context()
+
+    def _has_alpaca_context(self) -> bool:
+        return self._offers("context") and isinstance(self._fields["context"], str) and self._state.reads_more()
+
+    def _joined(self, names: list[str]) -> str:
+        """Join the texts of several fields with blank lines. A row needs only one of them."""
+        if not any(name.lower() in self._fields for name in names):
+            self._required(names[0])
+        return _paragraphs([read_text(self._value(name), name, self._state) for name in names])
+
+    def _read_without_prompt(self, reply: object, reply_name: str) -> Chat | None:
+        """Read a row whose reply is named and that has no `prompt`. Returns None if nothing can stand for one."""
+        state = self._state
+        if is_message_list(reply) and (whole := read_messages(reply, reply_name, state))[0].role != "assistant":
+            return self._chat(whole) if state.reads_more() else None
+        if (name := self._chat_field("messages", "conversations", *_OTHER_CHATS)) and state.reads_more():
+            if is_empty(reply):
+                return self._chat(self._messages(name), bare_functions=name == "conversations")
+            if self._messages(name)[-1].role == "assistant":
+                raise BadRowError(f"`{name}` ends with a reply, and `{reply_name}` is another. Keep one of them")
+            messages = self._exchange(decode_json(self._value(name)), name, reply, reply_name)
+            return self._chat(messages, bare_functions=name == "conversations")
+        if (pair := self._other_exchange(self._names.reply_field)) and state.reads_more():
+            return self._chat(self._exchange(self._side(pair[0]), pair[0], self._side(pair[1]), pair[1]))
+        return None
+
+    def _exchange(self, prompt: object, prompt_name: str, reply: object, reply_name: str) -> list[Message]:
+        """Read a prompt and a reply, each text or a list of messages. Assistant turns in the prompt are not learned."""
+        state = self._state
+        if has_speaker(prompt):
+            messages = as_context(read_messages(prompt, prompt_name, state))
+        else:
+            messages = [Message("user", read_text(prompt, prompt_name, state))]
+        if has_speaker(reply):
+            replies = read_messages(reply, reply_name, state)
+            # In preference data, `chosen` is often the whole chat, with the prompt in it again.
+            start = int(replies[0].role == "system" and messages[0].role != "system")
+            again = replies[start : start + len(messages)]
+            if _said(again) == _said(messages) and state.reads_more():
+                return [*replies[:start], *as_context(again), *replies[start + len(messages) :]]
+            return messages + replies
+        return messages if reply is None else [*messages, Message("assistant", read_text(reply, reply_name, state))]
+
+    def _alpaca(self, instruction: object, output: object, output_name: str) -> list[Message]:
+        """Read the pairs in `history`, then `instruction`, `input` and `context` as one prompt, then the output."""
+        state = self._state
+        fields = {name: value for name, value in self._fields.items() if name != output_name.lower()}
+        history = decode_json_list(state.take(fields, "history"), "history") or []
+        if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+            raise BadRowError("`history` must be a list of [instruction, output] pairs")
+        parts = [read_text(instruction, "instruction", state), read_text(state.take(fields, "input"), "input", state)]
+        parts += [self._value("context")] if self._has_alpaca_context() else []
+        earlier = [each for asked, reply in history for each in self._exchange(asked, "history", reply, "history")]
+        return earlier + self._exchange(_paragraphs(parts), "instruction", output, output_name)
+
+    def _chat(self, messages: list[Message], *, bare_functions: bool = False) -> Chat:
+        """Make a chat of the messages and the fields beside them: system turn, tools, label and template variables."""
+        fields, state = self._fields, self._state
+        system = read_text(state.take(fields, "system"), "system", state)
+        if not system.strip() and not any(first.role in ("system", "developer") for first in messages[:1]):
+            system = self._other_system()
+        if system.strip() and not any(first.role == "system" and first.content == system for first in messages[:1]):
+            messages = [Message("system", system), *messages]
+        tools = read_tools(state.take(fields, "tools"), bare_functions=bare_functions)
+        tools = tools or read_tools(state.take(fields, "functions"), bare_functions=True)
+        chat = Chat(tuple(messages), tools, read_template_kwargs(fields, state))
+        for name in filter(self._offers, _LABELS):
+            if (label := as_boolean(fields[name])) or (label is False and state.reads_more()):
+                state.used.add(name)
+                return replace(chat, rejected=not label)
+        return chat
+
+    def _other_system(self) -> str:
+        """Read a system turn under another name: text, or Gemini's object with `parts`. Anything else stays unread."""
+        for name in filter(self._offers, _OTHER_SYSTEMS):
+            match self._fields[name]:
+                case {"parts": [{"text": str()}, *_] as text} | (str() as text) if self._state.reads_more():
+                    self._state.used.add(name)
+                    return read_text(text, name, self._state)
+        return ""
+
+
+def _paragraphs(parts: list[str]) -> str:
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _said(messages: list[Message]) -> list[tuple[str, str]]:
+    return [(message.role, message.content.strip()) for message in messages]
+
+
+def _decode_cells(raw_row: Mapping[str, Any], names: FieldNames) -> dict[str, Any]:
+    """Turn empty cells into nulls, and parse the JSON in the fields that hold lists."""
+    list_names = _LIST_FIELDS | {names.messages_field.lower()} if names.messages_field else _LIST_FIELDS
+    cells = {key: cell or None for key, cell in raw_row.items()}
+    return {key: decode_json_list(cell, key) if key.lower() in list_names else cell for key, cell in cells.items()}
+
+
+def _recognise_shape(fields: Mapping[str, Any]) -> Shape | None:
+    """Return the first shape that the row fills.
+
+    Failing that, return the first that it half fills, as a bare prompt does, and then one whose field is there but
+    empty.
+    """
+    filled = {key for key, value in fields.items() if not is_empty(value)}
+    for shape, needed in _SHAPES.items():
+        if shape != "text" and filled.issuperset(needed):
+            return shape
+    candidates = [shape for shape, needed in _SHAPES.items() if needed[0] in fields]
+    if "text" in filled:
+        # Beside an exchange with one side empty, `text` is only a copy of it. But a `prompt` with no field for the
+        # reply may only say how the text was made, so there the text is read.
+        candidates = [shape for shape in ("exchange", "alpaca", "text") if fields.keys() >= set(_SHAPES[shape])]
+    partly_filled = [shape for shape in candidates if filled.intersection(_SHAPES[shape])]
+    return next(iter(partly_filled or candidates), None)
