@@ -9,6 +9,11 @@ log = logging.getLogger(__name__)
 _MANY_DROPPED, _MANY_CUT = 0.25, 0.05  # shares of the rows
 
 _TEMPLATE = "Pass a template that writes them, with --chat-template FILE."
+_LEFT_OUT = {
+    "template_drops_reasoning": "reasoning",
+    "template_drops_tools": "`tools`",
+    "template_drops_text_beside_tool_calls": "text beside tool calls",
+}
 _CURES = {
     "bad_row": "Leave out --skip-bad-rows to see what is wrong with them.",
     "blank_content": "Check that the right fields are read, and name them with --reply-field or --text-field.",
@@ -66,6 +71,9 @@ def warn_of_rows(counts: Counts, *, is_sample: bool = False) -> None:
             "All" if cut == counts.rows else f"{cut:,} of",
             among,
         )
+    if left_out := [f"{what} in {rows:,}" for key, what in _LEFT_OUT.items() if (rows := counts.altered.get(key))]:
+        hint = ", or use --learn each for earlier turns' reasoning" * ("template_drops_reasoning" in counts.altered)
+        log.warning("The chat template leaves out %s of %s. %s%s.", " and ".join(left_out), among, _TEMPLATE[:-1], hint)
     if empty := counts.altered.get("empty_prompt"):
         log.warning(
             "%s of %s have an empty prompt, so their replies answer nothing. Check --prompt-field.", f"{empty:,}", among

@@ -68,11 +68,13 @@ def stop_when(pattern):
 
 
 def make_relative(path):
-    """Take this machine's path out of a manifest."""
-    fields = json.loads(path.read_text()) | {"location": path.parent.name}
-    del fields["checksum"]
-    checksum = xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
-    path.write_text(json.dumps({"checksum": checksum, **fields}, indent=1) + "\n")
+    """Take this machine's paths out of a JSON file, and renew its checksum if it has one."""
+    if (folder := f"{Path.cwd()}/") in path.read_text():
+        fields = json.loads(path.read_text().replace(folder, ""))
+        if fields.pop("checksum", None):
+            canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+            fields = {"checksum": xxhash.xxh3_128_hexdigest(canonical.encode()), **fields}
+        path.write_text(json.dumps(fields, indent=1) + "\n")
 
 
 def main(folder):
@@ -84,7 +86,6 @@ def main(folder):
     with stop_when("half-written/commits/0*.json"):
         run("cache", out="half-written", code=1, **CACHE)
     run("cache", out="finished", **CACHE | {"unit_rows": 64})
-    make_relative(Path("finished/manifest.json"))
     run("sample", out="unbroken.jsonl", **SAMPLE)
     with stop_when("answers.jsonl.state"):
         run("sample", out="answers.jsonl", code=1, **SAMPLE)
@@ -99,6 +100,8 @@ def main(folder):
         Path(name).unlink(missing_ok=True)
     for path in ("unbroken", "teacher", "student", *Path("rounds").glob("best-*"), *Path().glob("rounds/rounds-cache")):
         shutil.rmtree(path)
+    for path in Path().rglob("*.json"):
+        make_relative(path)
 
 
 if __name__ == "__main__":

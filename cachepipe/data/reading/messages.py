@@ -141,9 +141,9 @@ def _read_message(item: object, name: str, state: RowState) -> tuple[str, Messag
     content_key = "content" if fields.get("content") is not None or "value" not in fields else "value"
     content, reasoning_parts = read_parts(fields.get(content_key), f"{name}.{content_key}", state)
     null = fields.get(content_key) is None
-    calls = _read_calls(fields[calls_key], f"{name}.{calls_key}") if calls_key else ()
+    calls = _read_calls(fields[calls_key], f"{name}.{calls_key}", state) if calls_key else ()
     if speaker in _CALL_ROLES and not calls:
-        content, calls = _read_call_turn(content, f"{name}.{content_key}")
+        content, calls = _read_call_turn(content, f"{name}.{content_key}", state)
         null = not content
     reasoning = read_text(fields[reasoning_key], f"{name}.{reasoning_key}", state) if reasoning_key else ""
     used = ("role" if fields.get("role") else "from", content_key, calls_key, reasoning_key, "weight")
@@ -166,21 +166,23 @@ def _joins_previous(earlier: Message, call: Message) -> bool:
     return earlier.role == "assistant" and earlier.learn == call.learn and not (call.content or call.reasoning)
 
 
-def _read_calls(calls: object, name: str) -> tuple[ToolCall, ...]:
+def _read_calls(calls: object, name: str, state: RowState) -> tuple[ToolCall, ...]:
     """Read one tool call or a list of them, or the JSON text of either."""
     calls = decode_json(calls)
-    return tuple(_read_call(call, name) for call in (calls if isinstance(calls, list) else [calls]))
+    return tuple(_read_call(call, name, state) for call in (calls if isinstance(calls, list) else [calls]))
 
 
-def _read_call_turn(text: str, name: str) -> tuple[str, tuple[ToolCall, ...]]:
+def _read_call_turn(text: str, name: str, state: RowState) -> tuple[str, tuple[ToolCall, ...]]:
     """Split a ShareGPT `function_call` turn into its text and its calls.
 
     The calls are JSON, bare or in `<tool_call>` tags, and may follow reasoning in `<think>` tags.
     """
     thought, tag, rest = text.partition("</think>") if text.lstrip().startswith("<think>") else ("", "", text)
     if isinstance(decode_json(rest), str) and (tagged := _TAGGED_CALL.findall(rest)):
-        return thought + tag + _TAGGED_CALL.sub("", rest).rstrip(), _read_calls(list(map(decode_json, tagged)), name)
-    return thought + tag, _read_calls(rest, name)
+        return thought + tag + _TAGGED_CALL.sub("", rest).rstrip(), _read_calls(
+            list(map(decode_json, tagged)), name, state
+        )
+    return thought + tag, _read_calls(rest, name, state)
 
 
 def read_tools(value: object, *, bare_functions: bool) -> list[dict[str, Any]] | None:
@@ -196,13 +198,18 @@ def read_tools(value: object, *, bare_functions: bool) -> list[dict[str, Any]] |
     return [{"type": "function", "function": tool} if bare_functions and "type" not in tool else tool for tool in tools]
 
 
-def _read_call(call: object, name: str) -> ToolCall:
+def _read_call(call: object, name: str, state: RowState) -> ToolCall:
     """Read one tool call, with or without the `{"function": ...}` around it."""
     outer = lowercase_keys(call) if isinstance(call, dict) else {}
     function = lowercase_keys(outer["function"]) if isinstance(outer.get("function"), dict) else outer
     if not isinstance(function.get("name"), str):
         raise BadRowError(f'each call in `{name}` must be like {{"name": ..., "arguments": ...}}, in valid JSON')
-    given = without_nulls(function.get("arguments")) or without_nulls(function.get("parameters")) or {}
+    key = "arguments" if without_nulls(function.get("arguments")) else "parameters"
+    if not without_nulls(function.get(key)):
+        other = next((each for each in ("args", "input") if isinstance(function.get(each), dict | str)), None)
+        key = other if other and without_nulls(function[other]) and state.reads_more() else key
+    given = without_nulls(function.get(key)) or {}
+    state.leave(outer | function, ("type", "id", "index", "function", "name", key), f"{MESSAGE_KEY}tool_calls[].")
     if not isinstance(given, dict | str):
         raise BadRowError(f"the arguments in `{name}` must be an object, or its JSON text")
     arguments = decode_json(given)

@@ -4,6 +4,7 @@ A shape is one of the usual layouts of training data, such as `messages`, ShareG
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -273,10 +274,12 @@ class _ShapeReader:
     def _other_system(self) -> str:
         """Read a system turn under another name: text, or Gemini's object with `parts`. Anything else stays unread."""
         for name in filter(self._offers, _OTHER_SYSTEMS):
-            match self._fields[name]:
-                case {"parts": [{"text": str()}, *_] as text} | (str() as text) if self._state.reads_more():
+            value = self._fields[name]
+            parts = wrapper.get("parts") if isinstance(wrapper := decode_json(value), dict) else value
+            with suppress(BadRowError):
+                if (text := read_text(parts, name, RowState())) and self._state.reads_more():
                     self._state.used.add(name)
-                    return read_text(text, name, self._state)
+                    return text
         return ""
 
 
