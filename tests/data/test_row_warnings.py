@@ -73,6 +73,7 @@ def test_many_dropped_rows_get_the_cure_of_the_commonest_reason(cache, tmp_path)
     assert "were dropped" not in cache(lost[:1] + exchanges(9), out=tmp_path / "e").err
 
 
+@pytest.mark.slow
 def test_sample_and_rounds_warn_too_and_answer_a_rejected_rows_prompt(saved, write_rows, cache, tmp_path):
     common = {"student": saved(), "data": write_rows(exchanges(3, id=1, label=False)), "max_new_tokens": 2}
     sampled = run("sample", out=tmp_path / "a.jsonl", **common)

@@ -77,7 +77,7 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
 
 def read_template_kwargs(fields: Mapping[str, Any], state: RowState) -> dict[str, Any]:
     """Read a row's own variables for the chat template: an object, or its JSON text. Anything else stays unread."""
-    variables = without_nulls(decode_json(fields.get(TEMPLATE_KWARGS)))
+    variables = without_nulls(decode_json(fields[TEMPLATE_KWARGS])) if TEMPLATE_KWARGS in fields else None
     if not isinstance(variables, dict) or (variables and not state.reads_more()):
         return {}
     state.used.add(TEMPLATE_KWARGS)

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from cachepipe.config.data import FieldNames
@@ -48,11 +49,13 @@ class RowParser:
                 raise raw_row
             if isinstance(raw_row, RowWithUnnamedCells):
                 state.unread.add(UNNAMED_COLUMN)
-            kept = {key: value for key, value in raw_row.items() if key.lower() not in self.ignored}
+            kept = raw_row
+            if self.ignored:
+                kept = {key: value for key, value in raw_row.items() if key.lower() not in self.ignored}
             context, others = _take_context(kept, self.context_field, state) if self.context_field else ("", kept)
             content = read_content(others, self.names, cells_are_text=self.cells_are_text, state=state)
             self._note_fields(raw_row)
-            unread = state.unread_of(kept, [*self._named_fields(), self.names.text_field or ""])
+            unread = state.unread_of(kept, self._named_fields)
             return Row(self.source, number, tuple(raw_row), content, self.file, context, unread, state.outdated)
         except (BadRowError, RecursionError) as error:
             problem = f"{self.location}:{number}: {error if isinstance(error, BadRowError) else too_deep_error()}."
@@ -85,13 +88,15 @@ class RowParser:
                     f"Correct data.{key}."
                 )
 
+    @cached_property
     def _named_fields(self) -> list[str]:
         names = self.names
-        return list(filter(None, (names.reply_field, self.context_field, names.messages_field, *names.prompt_fields)))
+        named = names.reply_field, self.context_field, names.text_field, names.messages_field, *names.prompt_fields
+        return list(filter(None, named))
 
     def _note_fields(self, raw_row: dict[str, Any]) -> None:
         """Remember a row's field names. To bound memory, only the named ones are added past _MAX_SEEN_FIELDS."""
-        if named := self._named_fields():
+        if named := self._named_fields:
             is_full = len(self.seen_fields) >= _MAX_SEEN_FIELDS
             self.seen_fields.update(dict.fromkeys(raw_row.keys() & named if is_full else raw_row))
 

@@ -45,6 +45,8 @@ class RowState:
 
         Of fields that differ only in letter case one is read: that among `exact_names`, if there is one.
         """
+        if not self.unread and self.used.issuperset(raw_row):
+            return ()
         fields = lowercase_keys(raw_row)
         if len(fields) < len(raw_row):
             fields |= {name.lower(): raw_row[name] for name in exact_names if raw_row.get(name) is not None}

@@ -111,7 +111,8 @@ class _ShapeReader:
     def _offers(self, name: str) -> bool:
         """Whether a field that no setting names is filled, and free to be read: not the teacher's, and not read yet."""
         state = self._state
-        return is_filled(self._fields.get(name)) and name != state.context_field and name not in state.used
+        is_free = name in self._fields and name != state.context_field and name not in state.used
+        return is_free and is_filled(self._fields[name])
 
     def _messages(self, name: str) -> list[Message]:
         return read_messages(decode_json_list(self._value(name), name), name, self._state)
