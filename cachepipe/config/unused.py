@@ -3,17 +3,20 @@
 They are warned about and not refused, so that a command that runs in one release runs in the next.
 """
 
+import logging
 from collections.abc import Collection, Iterator
 
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import MODEL_CHANGES, LogSettings
 from cachepipe.config.teacher import ENGINE_KEYS, ModelSettings
 
+log = logging.getLogger(__name__)
 _STUDENT = [f"student.{key}" for key in (*ModelSettings.model_fields, *MODEL_CHANGES)]
 _TRAINING = ["student", "lora", "loss", "optimizer", "train", "eval", "log", "export.format", "export.dtype"]
 # The tables and keys that each command reads. All of them read `storage`.
 READS = {
     "cache": ["teacher", "data", "cache"],
+    "select": ["select"],
     "import": ["imports", "teacher", "data", "cache"],
     "train": _TRAINING,
     "draft": [
@@ -30,6 +33,11 @@ READS = {
     "sample --teacher": ["teacher", "data", "sample"],
     "rounds": [*_TRAINING, "teacher", "data", "cache", "sample", "rounds"],
 }
+
+
+def warn_of_unused(command: str, recipe: Recipe, typed: Collection[str]) -> None:
+    for warning in unused_settings(command, recipe, typed):
+        log.warning("%s", warning)
 
 
 def unused_settings(command: str, recipe: Recipe, typed: Collection[str]) -> Iterator[str]:
@@ -74,6 +82,7 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
         ("train.rank_timeout", train.workers == 1, "with one worker"),
         ("train.device_memory", command == "rounds", "in rounds, where the teacher shares the device"),
         ("cache.max_tokens", command in ("rounds", "import"), f"on `cachepipe {command}`"),
+        ("select.seed", not recipe.select.max_tokens, "without --max-tokens"),
         ("eval.every", no_eval, "with eval.max_tokens = 0"),
         ("eval.manifest", no_eval, "with eval.max_tokens = 0"),
         ("rounds.eval_prompts", no_eval, "with eval.max_tokens = 0"),

@@ -10,8 +10,10 @@ from cachepipe.data.reading.corpus import Corpus, open_corpus
 from cachepipe.data.reading.dataset_copy import source_of_dataset
 from cachepipe.data.reading.files import public_name
 from cachepipe.data.reading.messages import chat_fields
+from cachepipe.data.reading.passages import read_passages
 from cachepipe.data.reading.token_ids import SAMPLED_FIELDS
 from cachepipe.data.rendering.context import make_renderer
+from cachepipe.data.rendering.markup import markup_pattern
 from cachepipe.data.rendering.renderer import Renderer
 from cachepipe.data.rendering.split import prompt_split_of, split_of
 from cachepipe.data.rendering.template import template_fingerprint
@@ -28,9 +30,11 @@ __all__ = [
     "Tokens",
     "chat_fields",
     "make_renderer",
+    "markup_pattern",
     "open_corpus",
     "prompt_split_of",
     "public_name",
+    "read_passages",
     "source_of_dataset",
     "split_of",
     "template_fingerprint",
