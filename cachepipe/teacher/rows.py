@@ -56,9 +56,11 @@ def _scan(units: CorpusUnits, rows: int, max_tokens: int) -> tuple[int | None, i
 def warn_of_sample(units: UnitSource, sample: Rendered, existing: Ledger | None) -> int:
     """Warn of what the rows lose, before the teacher loads. Returns the number of rows that this has covered.
 
-    A finished cache has counts of all its rows, so those are given.
+    A finished cache has counts of all its rows, so those are given. With --like no rows are read, so none lose more.
     """
-    if existing and isinstance(units, CorpusUnits) and units.settings.first_rules:
+    if not isinstance(units, CorpusUnits):
+        return units.rows or 0
+    if existing and units.settings.first_rules:
         rows = units.corpus.sample(_FIRST_ROWS)
         if any(map(units.renderer.is_outdated, rows)):
             warn_of_first_rules(existing.store.location)
