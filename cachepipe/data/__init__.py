@@ -7,9 +7,11 @@ The two halves share the types in `rows.py`, and do not import each other:
 """
 
 from cachepipe.data.reading.corpus import Corpus, open_corpus
+from cachepipe.data.reading.dataset_copy import source_of_dataset
 from cachepipe.data.reading.files import public_name
 from cachepipe.data.reading.messages import chat_fields
 from cachepipe.data.reading.passages import read_passages
+from cachepipe.data.reading.token_ids import SAMPLED_FIELDS
 from cachepipe.data.rendering.context import make_renderer
 from cachepipe.data.rendering.markup import markup_pattern
 from cachepipe.data.rendering.renderer import Renderer
@@ -18,6 +20,7 @@ from cachepipe.data.rendering.template import template_fingerprint
 from cachepipe.data.rows import Chat, Message, Row, Text, Tokens
 
 __all__ = [
+    "SAMPLED_FIELDS",
     "Chat",
     "Corpus",
     "Message",
@@ -32,6 +35,7 @@ __all__ = [
     "prompt_split_of",
     "public_name",
     "read_passages",
+    "source_of_dataset",
     "split_of",
     "template_fingerprint",
 ]

@@ -8,8 +8,8 @@ from typing import Any
 from cachepipe.config.data import FieldNames, SourceSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.data.reading.files import find_files
-from cachepipe.data.reading.parser import read_content
 from cachepipe.data.reading.raw_rows import BadRowError
+from cachepipe.data.reading.shapes import read_content
 from cachepipe.data.reading.sources import format_of, read_with_retries
 from cachepipe.data.rows import Chat, Text
 from cachepipe.errors import InputError
@@ -31,7 +31,7 @@ def read_passages(path: str, storage: StorageSettings) -> Iterator[Passage]:
     source = SourceSettings(path=path)
     for file in find_files(source, storage):
         cells_are_text = format_of(file, source) in ("csv", "tsv")
-        for number, raw_row in read_with_retries(file, source):
+        for number, raw_row in read_with_retries(file, source, first_rules=False):
             location = f"{file.location}:{number}"
             if isinstance(raw_row, BadRowError):
                 raise InputError(f"{location}: {raw_row}.")
