@@ -6,8 +6,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Generic, NoReturn, TypeVar
@@ -56,6 +56,19 @@ def run_workers(work: Callable[[int], Result], count: int) -> Result:
             process.join(max(0, deadline - time.monotonic()))
             process.kill()
             process.join()
+
+
+@contextmanager
+def hiding_main_script() -> Iterator[None]:
+    """Keep processes that are spawned in this block, ours or vLLM's, from running the caller's script again."""
+    names = vars(sys.modules["__main__"])
+    hidden = {name: value for name, value in names.items() if name in ("__file__", "__spec__")}
+    names.pop("__file__", None)
+    names["__spec__"] = None
+    try:
+        yield
+    finally:
+        names.update(hidden)
 
 
 def abort(error: CachepipeError) -> NoReturn:

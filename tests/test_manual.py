@@ -51,12 +51,23 @@ def test_the_readmes_commands_and_the_api_pages_code_run(saved, workplace):
         succeed([HUB_MODEL.sub(str(saved()), word) for word in words])
     assert tiny.load(workplace / "runs/chats/final").config.model_type == "llama"
     names = {}
-    exec(HUB_MODEL.sub(str(saved(seed=1)), "\n".join(blocks(ROOT / "docs/api.md", "python"))), names)
-    assert names["loss"] > 0
+    exec(HUB_MODEL.sub(str(saved()), "\n".join(blocks(ROOT / "docs/api.md", "python"))), names)
+    assert names["loss"].isfinite() and names["exported"].step == names["trained"].steps
+    assert (workplace / "runs/trainer/model.safetensors").exists()
     targets = set(re.findall(r"^([\w-]+):.*##", (ROOT / "Makefile").read_text(), re.MULTILINE))
     assert (
         set(re.findall(r"(?:^|`)make ([\w-]+)", "\n".join(page.read_text() for page in PAGES), re.MULTILINE)) <= targets
     )
+
+
+def test_the_guide_to_slicing_and_growing_runs(saved, workplace):
+    rows = tiny.rows(8, seed=1)
+    tiny.write_rows(workplace / "more.jsonl", rows)
+    tiny.write_rows(workplace / "benchmark.jsonl", rows[:2])
+    for words in (words for block in blocks(ROOT / "docs/reusing.md", "sh") for words in commands(block)):
+        succeed([HUB_MODEL.sub(str(saved()), word) for word in words])
+    found = {name: run("inspect", f"caches/{name}", quick=True) for name in ("both", "clean", "more", "short")}
+    assert [each["documents"] for each in found.values()] == [32, 30, 8, 32] and found["both"]["reused_documents"] == 24
 
 
 @pytest.mark.slow

@@ -36,12 +36,28 @@ def build_cache(
 
         built = cachepipe.build_cache(teacher="Qwen/Qwen3-8B", data="chats.jsonl", out="caches/chats")
     """
-    recipe, _ = recipe_of("cache", CacheFlags, flags)
+    given = flags.get("data")
+    sources = list(given) if isinstance(given, list | tuple) else [given]
+    if any(hasattr(each, "keys") and not _is_dataset(each) and "path" not in each for each in sources):
+        raise InputError(
+            "data= takes paths and Datasets. Make one of rows with datasets.Dataset.from_list or from_pandas."
+        )
+    in_memory = {index: each for index, each in enumerate(sources) if _is_dataset(each)}
+    if in_memory:  # each stands under a name until the recipe says where its copy goes
+        flags["data"] = [str(index) if index in in_memory else each for index, each in enumerate(sources)]
+    recipe, typed = recipe_of("cache", CacheFlags, flags)
     require_dry_run(dry_run, gpus)
+    if in_memory and typed.count("data.sources") > 1:
+        raise InputError("Give data= or data.sources in settings=, and not both.")
     from cachepipe.api.process import as_guest
+    from cachepipe.data import source_of_dataset
     from cachepipe.teacher import estimate, job, run
 
     with as_guest():
+        if in_memory:
+            copies = {index: source_of_dataset(each, recipe.storage) for index, each in in_memory.items()}
+            sources = [copies.get(index, each) for index, each in enumerate(recipe.data.sources)]
+            recipe = recipe.updated({"data": {"sources": sources}})
         if dry_run:
             return CacheEstimate(**estimate.estimate(job.prepare(recipe, gpus), gpus))
         return CacheResult(**run.build_cache(recipe))
@@ -140,6 +156,11 @@ def export(run: Location, **flags: Unpack[ExportFlags]) -> ExportResult:
 
     with as_guest():
         return ExportResult(**export_run(location(run, "run") or "", recipe))
+
+
+def _is_dataset(value: object) -> bool:
+    """Whether a value is of one of the classes of `datasets`, which is slow to import."""
+    return any(kind.__module__.startswith("datasets.") for kind in type(value).__mro__)
 
 
 def require_dry_run(dry_run: bool, gpus: Any) -> None:

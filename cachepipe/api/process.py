@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -10,6 +9,7 @@ import torch
 
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import StderrHandler
+from cachepipe.processes import hiding_main_script
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def as_guest() -> Iterator[None]:
     """Show progress, raise the system's errors as ours, and undo what the block does to the process's settings."""
     with ExitStack() as stack:
         _show_log(stack)
-        _hide_main_script(stack)
+        stack.enter_context(hiding_main_script())
         _keep_torch_settings(stack)
         try:
             yield
@@ -33,15 +33,6 @@ def _show_log(stack: ExitStack) -> None:
     if not logger.hasHandlers():
         logger.addHandler(handler := StderrHandler())
         stack.callback(logger.removeHandler, handler)
-
-
-def _hide_main_script(stack: ExitStack) -> None:
-    """Keep our workers and vLLM's from running the caller's script again, as spawned processes otherwise do."""
-    names = vars(sys.modules["__main__"])
-    hidden = {name: value for name, value in names.items() if name in ("__file__", "__spec__")}
-    stack.callback(lambda: names.update(hidden))
-    names.pop("__file__", None)
-    names["__spec__"] = None
 
 
 def _keep_torch_settings(stack: ExitStack) -> None:

@@ -31,6 +31,7 @@ class _Documents(Result):
     hidden: list[str]
     dropped: dict[str, int]
     altered: dict[str, int]
+    unread: dict[str, int]
 
 
 class CacheResult(_Documents):

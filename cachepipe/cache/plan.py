@@ -1,5 +1,6 @@
 """Starting a cache, or joining one that was started with the same plan."""
 
+import shlex
 import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -93,10 +94,17 @@ def adopt_plan(store: Store, proposed: Plan, *, unit_rows: int | None = None) ->
     return ledger
 
 
-def require_same(ledger: Ledger, identity: Identity, *, unit_rows: int | None) -> None:
-    """Raise InputError, with each difference, unless the cache has this identity and, if given, these `unit_rows`."""
+def require_same(ledger: Ledger, identity: Identity, *, unit_rows: int | None, can_reuse: bool = False) -> None:
+    """Raise InputError, with each difference, unless the cache has this identity and, if given, these `unit_rows`.
+
+    A command that `can_reuse` a cache also says how, if only the data differs.
+    """
     old = ledger.plan.identity.comparable() | {"unit_rows": ledger.plan.unit_rows}
     changes = differences(old, identity.comparable() | {"unit_rows": unit_rows or ledger.plan.unit_rows})
+    only_data = all(line.startswith(("sources.", "data.", "template ", "unit_rows ")) for line in changes)
+    advice = f" With --reuse {shlex.quote(ledger.store.location)}, that copies what is scored already." * (
+        can_reuse and only_data
+    )
     for index, source in enumerate(identity.sources):
         changes = [line.replace(f"sources.{index}.content", f"the data in {source.name}") for line in changes]
-    refuse_changes(f"{ledger.store.location} holds a cache that", changes)
+    refuse_changes(f"{ledger.store.location} holds a cache that", changes, advice)

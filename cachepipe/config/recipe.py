@@ -144,12 +144,12 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
     return lines
 
 
-def refuse_changes(subject: str, changes: list[str]) -> None:
+def refuse_changes(subject: str, changes: list[str], advice: str = "") -> None:
     """Refuse to resume `subject` if there are `changes`, such as `differences` returns."""
     if changes:
         raise InputError(
             f"{subject} was started differently:\n  " + "\n  ".join(changes) + "\n"
-            "Go back to what it was started with to resume it, or choose another --out."
+            f"Go back to what it was started with to resume it, or choose another --out.{advice}"
         )
 
 

@@ -82,6 +82,10 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
         ("train.rank_timeout", train.workers == 1, "with one worker"),
         ("train.device_memory", command == "rounds", "in rounds, where the teacher shares the device"),
         ("cache.max_tokens", command in ("rounds", "import"), f"on `cachepipe {command}`"),
+        *(
+            (f"data.{key}", own_replies_only or command.startswith("sample"), "on replies that a model writes")
+            for key in ("append_eos", "when_too_long")
+        ),
         ("select.seed", not recipe.select.max_tokens, "without --max-tokens"),
         ("eval.every", no_eval, "with eval.max_tokens = 0"),
         ("eval.manifest", no_eval, "with eval.max_tokens = 0"),

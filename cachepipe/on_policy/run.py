@@ -29,7 +29,7 @@ from cachepipe.training.trainer import run_job
 
 _UNUSED = {
     "train": ("manifests", "combine", "weights", *LENGTHS, "batch_tokens", "shuffle_units", "follow"),
-    "cache": ("out", "tokens_only", "for_draft", "like", "unit_rows", "workers", "nodes", "publish"),
+    "cache": ("out", "tokens_only", "for_draft", "like", "reuse", "unit_rows", "workers", "nodes", "publish"),
     "eval": ("manifest",),
     "sample": ("out", "samples"),
 }

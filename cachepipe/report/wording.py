@@ -85,6 +85,9 @@ def count_rows(counts: dict[str, Any]) -> dict[str, object]:
         each = f", {counts['shard_bytes'] / counts['tokens']:.1f} bytes a token, learned or not"
     return {
         "documents": f"{counts['documents']:,}{held_out}",
+        "copied": f"{counts['reused_documents']:,} of them, from another cache"
+        if counts.get("reused_documents")
+        else None,
         "tokens": f"{counts['tokens']:,}, of which {counts['loss_tokens']:,} are learned",
         "rows by source": listed("source_rows") if len(counts.get("source_rows", ())) > 1 else None,
         "dropped": listed("dropped") or "none",

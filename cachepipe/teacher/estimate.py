@@ -32,6 +32,9 @@ def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
     tokens = factor * sum(len(document.input_ids) for document in sample.documents)
     loss_tokens = factor * sum(int(document.loss_mask.sum()) for document in sample.documents)
 
+    places = job.reused.find(sample.documents) if job.reused else [None] * len(sample.documents)
+    lacking = [document for document, place in zip(sample.documents, places, strict=True) if place is None]
+
     identity, placement = job.plan.identity, job.teacher.placement(job.placement.workers[0], planned=bool(gpus))
     if gpus:
         size, seconds = job.bytes_per_row * factor * sample.rows, None
@@ -43,7 +46,8 @@ def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
         size += shard_overhead(identity) * max(job.plan.units or 1, size / job.recipe.cache.shard_size)
         on_cpu = job.placement.workers[0][0].type == "cpu"  # there, a node's workers share the cores that were timed
         copies = job.placement.nodes * (1 if on_cpu else len(job.placement.workers))
-        seconds = seconds_per_token * tokens / (1 if job.recipe.teacher.server else copies)
+        scored_tokens = factor * sum(len(document.input_ids) for document in lacking)
+        seconds = seconds_per_token * scored_tokens / (1 if job.recipe.teacher.server else copies)
 
     free = job.store.free_bytes() if isinstance(job.store, LocalStore) else None
     return {
@@ -52,6 +56,7 @@ def estimate(job: CacheJob, gpus: int | None = None) -> dict[str, Any]:
         "rows": job.data.rows,
         "sampled_rows": sample.rows,
         "documents": round(factor * len(sample.documents)),
+        "reused_documents": round(factor * (len(sample.documents) - len(lacking))),
         "tokens": round(tokens),
         "loss_tokens": round(loss_tokens),
         "dropped": {reason: round(factor * count) for reason, count in sample.dropped.items()},

@@ -11,7 +11,8 @@ from cachepipe.cache.builder import state_bytes
 from cachepipe.cache.codec import sparse_codec
 from cachepipe.cache.ledger import Ledger, nothing_kept
 from cachepipe.cache.locate import open_ledger
-from cachepipe.cache.plan import existing_cache, new_plan, require_same, sparse_codec_for
+from cachepipe.cache.lookup import DocumentIndex
+from cachepipe.cache.plan import existing_cache, new_plan, require_same, sparse_codec_for, with_parent
 from cachepipe.cache.records import CONTEXT_CODEC, SYSTEM_PROMPT_KEY, Counts, Identity, Origin, Plan, TeacherShape
 from cachepipe.cache.sparse_codecs import MAX_ENTRIES
 from cachepipe.cache.store import open_store
@@ -31,6 +32,7 @@ from cachepipe.teacher.base import Teacher, TokensOnly
 from cachepipe.teacher.engine_teachers import ServerTeacher, VllmTeacher
 from cachepipe.teacher.for_draft import teacher_shape, with_draft_states
 from cachepipe.teacher.placement import Placement, assign_devices
+from cachepipe.teacher.reuse import open_reused, require_reusable, with_codecs_of
 from cachepipe.teacher.rows import looks_sorted, rows_for_tokens, warn_of_sample
 from cachepipe.teacher.transformers_teacher import TransformersTeacher
 from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource, row_counts
@@ -60,6 +62,7 @@ class CacheJob:
     bytes_per_row: float  # typical, without having run the teacher
     teacher_shape: TeacherShape | None  # for a cache with hidden states
     warned_rows: int = 0  # the size of the sample about whose rows the user has been warned
+    reused: DocumentIndex | None = None  # of the older cache whose documents are copied
 
 
 def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
@@ -75,7 +78,10 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
             "--shard-size is %d bytes, so each document gets a shard. Add a suffix, as in 512MB.", cache.shard_size
         )
     placement = assign_devices(recipe.teacher, cache, gpus)
-    model = _model_source(recipe, existing)
+    reused = open_reused(recipe, store, existing)
+    if (older := existing or reused) and (cache.reuse or older.plan.parents):
+        cache = with_codecs_of(cache, older.plan.identity)
+    model = _model_source(recipe, older)
     cache = with_draft_states(cache, model) if model else cache
     recipe = recipe.model_copy(update={"cache": cache})
     tokenizer = (model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)).tokenizer()
@@ -107,8 +113,10 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         unit_rows, order_seed = cache.unit_rows, None if unit_source.rows is None else cache.seed
     identity = identity.model_copy(update=shared)
     refuse_hidden_with_context(cache, identity.has_context)
+    if reused:
+        require_reusable(reused, identity, existing)
     if existing:
-        require_same(existing, identity, unit_rows=unit_rows)
+        require_same(existing, identity, unit_rows=unit_rows, can_reuse=True)
         began, now = existing.plan.identity.teacher, identity.teacher
         if began and now and not existing.manifest and began.engine_version not in (None, now.engine_version):
             log.info(
@@ -126,7 +134,9 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
     size = _typical_bytes(identity, tokens, loss_tokens) + 2 * views
     unit_rows = unit_rows or choose_unit_rows(unit_source.rows, tokens, size)
     unit_count = None if unit_source.rows is None else -(-unit_source.rows // unit_rows)
-    if not cache.like:
+    if cache.like:
+        unit_count = like.units()
+    else:
         is_sorted = (
             not (existing or recipe.data.shuffle)
             and (unit_count or 0) > FEWEST_SHUFFLE_UNITS
@@ -144,9 +154,23 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         if existing
         else new_plan(identity, unit_rows=unit_rows, units=unit_count, order_seed=order_seed, **names)
     )
+    plan = with_parent(plan, reused) if reused and not existing else plan
+    index = DocumentIndex.of(reused, user=store.location) if reused else None
     shape = teacher_shape(model) if model and identity.hidden else None
     return CacheJob(
-        recipe, store, plan, existing, teacher, tokenizer, unit_source, placement, tokens, size, shape, warned_rows
+        recipe,
+        store,
+        plan,
+        existing,
+        teacher,
+        tokenizer,
+        unit_source,
+        placement,
+        tokens,
+        size,
+        shape,
+        warned_rows,
+        index,
     )
 
 
@@ -170,13 +194,13 @@ def refuse_hidden_with_context(cache: CacheSettings, has_context: bool) -> None:
         )
 
 
-def _model_source(recipe: Recipe, existing: Ledger | None) -> ModelSource | None:
-    """The teacher's files, at the revision with which the cache began. None if only a tokenizer is named."""
+def _model_source(recipe: Recipe, older: Ledger | None) -> ModelSource | None:
+    """The teacher's files, at the revision with which an `older` cache began. None if only a tokenizer is named."""
     settings = recipe.teacher
     if recipe.cache.tokens_only and settings.tokenizer and not settings.model:
         return None
     name = required(settings.model, "--teacher", "teacher.model")
-    pinned = existing.plan.identity.teacher if existing else None
+    pinned = older.plan.identity.teacher if older else None
     if pinned and pinned.name == name and not settings.revision and not Path(name).exists():
         settings = settings.model_copy(update={"revision": pinned.revision})
     return teacher_source(settings, recipe.storage)

@@ -62,8 +62,8 @@ class ReusingScorer:
 
     def __init__(self, index: DocumentIndex, identity: Identity, load_teacher: Callable[[], Scorer]) -> None:
         self._index, self._identity, self._load_teacher = index, identity, load_teacher
-        self._older = index.ledger
-        self._threads = 1 if isinstance(self._older.store, LocalStore) else 16
+        self.older = index.ledger
+        self._threads = 1 if isinstance(self.older.store, LocalStore) else 16
         self._teacher: Scorer | None = None
         # The last documents that were divided. An engine knows those that it has begun early by their very list.
         self._divided: tuple[Sequence[Tokenized], list[_Copy | None], list[Tokenized]] = (), [], []
@@ -101,10 +101,10 @@ class ReusingScorer:
 
     def _read(self, documents: Sequence[Tokenized], unit: int, numbers: dict[int, int]) -> dict[int, _Copy]:
         """Read the candidates in one of the older units, and return those that are really the same, by position."""
-        if (commit := self._older.find_commit(unit)) is None:  # a repair has removed it since
+        if (commit := self.older.find_commit(unit)) is None:  # a repair has removed it since
             return {}
-        reading = reading_for(self._older, len(numbers) / commit.counts.documents)
-        all_entries = entries_of(UnitReader(self._older).shards(commit, reading))
+        reading = reading_for(self.older, len(numbers) / commit.counts.documents)
+        all_entries = entries_of(UnitReader(self.older).shards(commit, reading))
         entries = [all_entries[number] for number in numbers.values()]
         encoded = [entry.shard.table.document(entry.number) for entry in entries]
         input_ids, loss_mask = (each.numpy() for each in decode_documents(entries, encoded))
@@ -124,7 +124,7 @@ class ReusingScorer:
     def _relabelled(self, stored: EncodedDocument, document: Tokenized) -> EncodedDocument:
         """Give a stored document the source and the split that it has now, and the new cache's codec for tokens."""
         encoded = stored | {"source": document.source, "held_out": document.split == "eval"}
-        if self._identity.has_context != (had_context := self._older.plan.identity.has_context):
+        if self._identity.has_context != (had_context := self.older.plan.identity.has_context):
             tokens = stored["tokens"]
             encoded["tokens"] = codec.split_context(tokens)[0] if had_context else codec.join_context(tokens, None)
         return encoded if encoded == stored else encoded | {"checksum": document_checksum(encoded)}

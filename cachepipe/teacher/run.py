@@ -30,6 +30,7 @@ from cachepipe.teacher.base import Scorer
 from cachepipe.teacher.calibration import calibrate
 from cachepipe.teacher.estimate import require_room, share_left
 from cachepipe.teacher.job import CacheJob, prepare
+from cachepipe.teacher.reusing_scorer import ReusingScorer
 from cachepipe.teacher.schedule import RECHECK_SECONDS, is_committed, units_to_score
 from cachepipe.teacher.units import row_counts
 
@@ -52,6 +53,8 @@ def build_cache(recipe: Recipe) -> dict[str, Any]:
         ledger = ledger_of(job.store)
         ledger = ledger if ledger.manifest else ledger.finish()  # another node may have been quicker
     job.data.release()
+    if job.reused:
+        job.reused.remove()
     if (counts := ledger.require_manifest().counts).rows > job.warned_rows:
         warn_of_rows(counts)
     return finalize(ledger, recipe.cache)
@@ -84,6 +87,8 @@ def _write_units(job: CacheJob) -> None:
     if left < 1:
         log.info("Resuming: %.0f%% of the units are left.", 100 * left)
     job.store.check_writable()
+    if job.reused:
+        job.reused.build()
     require_room(job, left)
     workers = len(job.placement.workers)
     tokens = job.data.rows and round(job.tokens_per_row * job.data.rows * left / job.placement.nodes)
@@ -96,18 +101,25 @@ def run_worker(job: CacheJob, tokens_left: int | None, tokens_done: Any, index: 
     `index` numbers the worker within its node. `tokens_done` is an array that the node's workers share, with a count
     for each, for the progress bar.
     """
-    with closing(job.teacher.load(job.plan.identity, job.placement.workers[index])) as scorer:
+    load = partial(job.teacher.load, job.plan.identity, job.placement.workers[index])
+    scorer = ReusingScorer(job.reused, job.plan.identity, load) if job.reused else load()
+    with closing(scorer):
         score_units(job, scorer, tokens_left, tokens_done, index)
 
 
-def score_units(job: CacheJob, scorer: Scorer, tokens_left: int | None, tokens_done: Any, index: int) -> None:
+def score_units(
+    job: CacheJob, scorer: Scorer | ReusingScorer, tokens_left: int | None, tokens_done: Any, index: int
+) -> None:
     """Render, score and commit one missing unit after another."""
     devices = job.placement.workers[index]
     # The plan is written only now, so that a teacher that fails to load leaves --out free for other settings.
     ledger = adopt_plan(job.store, job.plan, unit_rows=job.recipe.cache.unit_rows)
     if ledger.find_assets() is None:
-        statistics = calibrate(job, ledger, scorer)
-        store_assets(ledger, job.tokenizer, scorer, statistics=statistics, teacher_shape=job.teacher_shape)
+        if isinstance(scorer, ReusingScorer):
+            store_assets(ledger, job.tokenizer, None, parent=scorer.older, teacher_shape=job.teacher_shape)
+        else:
+            statistics = calibrate(job, ledger, scorer)
+            store_assets(ledger, job.tokenizer, scorer, statistics=statistics, teacher_shape=job.teacher_shape)
     rank = job.placement.node * len(job.placement.workers) + index
     with (
         deferring_signals(),

@@ -78,6 +78,7 @@ def test_mistakes_raise_our_errors(saved, cached, data, tmp_path):
         (lambda: cachepipe.build_cache(**made, top_k="many"), "cache.top_k"),
         (lambda: cachepipe.build_cache(**made, settings=["cache.top_k=4"]), "must be a dict"),
         (lambda: cachepipe.build_cache(**made, recipe={"cache": {}}), "must be a path"),
+        (lambda: cachepipe.build_cache(**made | {"data": tiny.rows()}), "Dataset.from_list"),
         (lambda: cachepipe.build_cache(**made, gpus=8), "only for --dry-run"),
         (lambda: cachepipe.train(manifest=cached(), student=torch.nn.Linear(1, 1)), "CacheTrainer"),
         (lambda: cachepipe.evaluate(manifest=cached(), student=saved(), split="test"), "split"),

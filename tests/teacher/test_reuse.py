@@ -125,7 +125,7 @@ def test_a_document_is_reused_only_with_its_mask_and_its_teachers_context(saved,
 
 def test_the_teacher_is_not_loaded_if_nothing_is_new(cached, saved, data, tmp_path, monkeypatch):
     old = cached(hidden="final")
-    monkeypatch.setattr(TransformersTeacher, "load", None)
+    monkeypatch.setattr(TransformersTeacher, "load", lambda *_: pytest.fail("loaded"))
     job = {"teacher": saved(), "hidden": "final", "data": data, "max_rows": 10, "eval_fraction": 0.25}
     run("cache", **job, reuse=old, out=f"memory://{tmp_path.name}")
     run("cache", **job, reuse=f"memory://{tmp_path.name}", unit_rows=1, out=tmp_path / "again")

@@ -5,17 +5,14 @@ A part that one process has in hand is left to it by all others, on other nodes 
 
 import logging
 import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
-from types import ModuleType
 
 from cachepipe.data.reading.line_index import Piece
 from cachepipe.data.reading.working_copy import FileToCopy
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import size_text
-from cachepipe.processes import run_workers
+from cachepipe.processes import hiding_main_script, run_workers
 from cachepipe.signals import StoppedError
 
 log = logging.getLogger(__name__)
@@ -36,22 +33,12 @@ def prepare_parts(parts: Sequence[Part]) -> None:
         return
     log.info("Checking and indexing %s of data, in %d process(es).", size_text(size), workers)
     try:
-        with _without_main_module():
+        with hiding_main_script():
             run_workers(partial(_prepare_share, missing, workers), workers)
     except StoppedError:
         raise
     except CachepipeError as error:
         log.debug("Indexing goes on in this process: %s", error)
-
-
-@contextmanager
-def _without_main_module() -> Iterator[None]:
-    """Hide the user's script from `multiprocessing`, which would run it again in each worker. They need none of it."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
 
 
 def _prepare_share(parts: Sequence[Part], workers: int, index: int) -> None:
