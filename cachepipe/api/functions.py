@@ -37,7 +37,7 @@ def build_cache(
         built = cachepipe.build_cache(teacher="Qwen/Qwen3-8B", data="chats.jsonl", out="caches/chats")
     """
     given = flags.get("data")
-    sources = list(given) if isinstance(given, list | tuple) else [given]
+    sources: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if any(hasattr(each, "keys") and not _is_dataset(each) and "path" not in each for each in sources):
         raise InputError(
             "data= takes paths and Datasets. Make one of rows with datasets.Dataset.from_list or from_pandas."
@@ -126,7 +126,7 @@ def evaluate(
 
     with as_guest():
         if html:
-            prepare_page(Path(html))
+            prepare_page(Path(html).expanduser())
         result = evaluate_students(
             recipe.with_typed_student([key.removeprefix("student.") for key in typed if key.startswith("student.")]),
             locations(flags.get("manifest"), "manifest"),
@@ -138,7 +138,7 @@ def evaluate(
             most_groups=flags.get("max_groups"),
             worst_documents=SHOWN_DOCUMENTS if html else 0,
         )
-        result |= {"report": write_eval_page(result, Path(html))} if html else {}
+        result |= {"report": write_eval_page(result, Path(html).expanduser())} if html else {}
     return Comparison(**result) if "students" in result else EvalResult(**result)
 
 

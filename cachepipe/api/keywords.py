@@ -52,7 +52,7 @@ def recipe_of(
     """
     keys = recipe_keys(flags)
     known = get_type_hints(flags)
-    for name in keywords.keys() - known.keys():
+    if name := next((name for name in keywords if name not in known), None):
         nearest = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
         raise UnknownKeywordError(
             f"`cachepipe {command}` has no flag {name}.{nearest} Any key of a recipe goes in settings=, as in "

@@ -42,13 +42,13 @@ class DocumentIndex:
 
     def find(self, documents: Sequence[Tokenized]) -> list[Place | None]:
         """Return where each document may be, with the same tokens, mask and teacher's view."""
-        self.build()
+        self._build()
         keys = [_key(content_hash(each.input_ids, each.loss_mask), each.teacher_view) for each in documents]
         with self._connect(f"{self.path.as_uri()}?immutable=1") as database:
             query = "SELECT unit, number FROM places WHERE key = ? LIMIT 1"
             return [database.execute(query, (key,)).fetchone() for key in keys]
 
-    def build(self) -> None:
+    def _build(self) -> None:
         """Read the cache's own indexes into the file, unless it is there."""
         if self.path.exists():
             return

@@ -102,9 +102,9 @@ def require_same(ledger: Ledger, identity: Identity, *, unit_rows: int | None, c
     old = ledger.plan.identity.comparable() | {"unit_rows": ledger.plan.unit_rows}
     changes = differences(old, identity.comparable() | {"unit_rows": unit_rows or ledger.plan.unit_rows})
     only_data = all(line.startswith(("sources.", "data.", "template ", "unit_rows ")) for line in changes)
-    advice = f" With --reuse {shlex.quote(ledger.store.location)}, that copies what is scored already." * (
-        can_reuse and only_data
-    )
+    advice = ""
+    if can_reuse and only_data:
+        advice = f" With --reuse {shlex.quote(ledger.store.location)}, that copies what is scored already."
     for index, source in enumerate(identity.sources):
         changes = [line.replace(f"sources.{index}.content", f"the data in {source.name}") for line in changes]
     refuse_changes(f"{ledger.store.location} holds a cache that", changes, advice)

@@ -44,11 +44,11 @@ def unread_text(unread: Mapping[str, int]) -> str:
 
 def warn_of_rows(counts: Counts, *, is_sample: bool = False) -> None:
     """Log a warning for each kind of loss in these counts, which are of all rows or of a sample."""
-    among = f"{counts.rows:,} {'sampled ' * is_sample}rows"
+    among = f"{counts.rows:,} {'sampled ' * is_sample}row{'s' * (counts.rows != 1)}"
     if counts.unread:
         log.warning(
             "Filled fields that are not read, in %s: %s. To read one, name it with --prompt-field (which takes "
-            "several, with commas), --reply-field or --text-field. data.ignore_fields silences this.",
+            "several, with commas), --reply-field or --text-field. In a new --out, data.ignore_fields silences this.",
             among,
             unread_text(counts.unread),
         )

@@ -97,7 +97,7 @@ def merge_recipe(
     - `flags`: a map like the first
     - `assignments`: another, from `--set`
     """
-    tree = _read_toml(Path(path)) if path else {}
+    tree = _read_toml(Path(path).expanduser()) if path else {}
     for overrides in (flags, assignments):
         # The ways to give a run's length exclude each other, so giving one here clears earlier values of all.
         if any(f"train.{key}" in overrides for key in LENGTHS):

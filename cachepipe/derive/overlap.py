@@ -1,11 +1,12 @@
 """Find the documents that share words with a benchmark, by the 13-gram test of Brown et al. 2020 (arXiv:2005.14165)."""
 
+import logging
 import re
 import unicodedata
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from cachepipe.data import markup_pattern, public_name, read_passages
 from cachepipe.errors import InputError
 from cachepipe.student.tokenizer import cached_tokenizer
 
+log = logging.getLogger(__name__)
 PHRASE_WORDS = 13
 MAX_WORDS = 20_000_000  # in all files together; each takes about 20 bytes of memory
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -78,10 +80,15 @@ class PhraseIndex:
         self.fingerprints: list[str] = []  # of each file's words
         words, ends = array("I"), [0]
         for path in paths:
-            digest, first = xxhash.xxh3_128(), len(words)
+            digest, first, rows, short_questions = xxhash.xxh3_128(), len(words), 0, 0
             for passage in read_passages(path, storage):
+                parts = [reader.words(part) for part in passage.parts]
+                rows, short_questions = (
+                    rows + bool(parts),
+                    short_questions + (len(parts) > 1 and len(parts[0]) < PHRASE_WORDS),
+                )
                 others = (each for each in map(reader.words, passage.others) if len(each) >= PHRASE_WORDS)
-                for row in filter(None, (reader.words(passage.content), *others)):
+                for row in filter(None, (list(chain.from_iterable(parts)), *others)):
                     words.extend([self._numbers.setdefault(word, len(self._numbers) + 1) for word in row])
                     digest.update(f"{' '.join(row)}\n".encode())
                     ends.append(len(words))
@@ -90,6 +97,14 @@ class PhraseIndex:
                     raise InputError(f"--without takes at most {MAX_WORDS:,} words. {passage.location} is past that.")
             if len(words) == first:
                 raise InputError(f"No row of {public_name(path)} has any words. Check that it is the file you mean.")
+            log.info("%s has %s rows, with %s words.", public_name(path), f"{rows:,}", f"{len(words) - first:,}")
+            if short_questions:
+                log.warning(
+                    "%s of them begin with a field or a message of under %d words. That is found only together with "
+                    "what follows it there. To find short questions alone, add a file that has only them.",
+                    f"{short_questions:,}",
+                    PHRASE_WORDS,
+                )
             self.fingerprints.append(digest.hexdigest())
         self._words, self._ends = np.frombuffer(words, np.uint32), np.array(ends)
         self._phrases = self._hash_phrases()

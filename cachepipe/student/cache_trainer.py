@@ -1,6 +1,7 @@
 """`CacheTrainer`: a `transformers.Trainer` that learns from a cache, with the fused loss."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import ConcatDataset, Subset
 from transformers import Trainer
 
 from cachepipe.cache.assets import read_tokenizer
@@ -19,7 +21,7 @@ from cachepipe.data import template_fingerprint
 from cachepipe.divergences import DivergenceName
 from cachepipe.documents import Document, Split
 from cachepipe.errors import InputError
-from cachepipe.models.introspection import lm_head_layer, position_limit, require_positions
+from cachepipe.models.introspection import position_limit, require_positions
 from cachepipe.models.loading import load_tokenizer
 from cachepipe.models.vocabulary import require_same_ids
 from cachepipe.student.lm_head_loss import IGNORED, LMHeadLoss
@@ -58,7 +60,7 @@ class CacheTrainer(Trainer):
         for name in (*_NEED_LOGITS, "data_collator"):
             if trainer_arguments.pop(name, None) is not None:
                 raise InputError(f"CacheTrainer makes its own batches and loss, and no logits. Leave {name} out.")
-        for key in (settings or {}).keys() - {f"loss.{name}" for name in _LOSS_KEYS}:
+        if key := next((key for key in settings or {} if key not in {f"loss.{name}" for name in _LOSS_KEYS}), None):
             raise InputError(
                 f"CacheTrainer does not use {key}. Of a recipe it takes loss.{', loss.'.join(_LOSS_KEYS)}."
             )
@@ -72,7 +74,9 @@ class CacheTrainer(Trainer):
         self._refuse_arguments()
         self.model_accepts_loss_kwargs = True  # so that `Trainer` counts a step's loss tokens, and divides by nothing
 
-        ledgers = [each.ledger for each in _flat(datasets) if isinstance(each, CacheSplit)]
+        ledgers = list(_ledgers(datasets))
+        if train_split is not None and not any(_ledgers(train_split)):
+            log.warning("These documents' cache is not known, so nothing checks that the model has its token ids.")
         if isinstance(train_split, CacheSplit):
             resolve_cached_loss([train_split.ledger], recipe.loss)
             epochs = int(self.args.num_train_epochs) if self.args.max_steps <= 0 else None
@@ -115,14 +119,25 @@ class CacheTrainer(Trainer):
         return output._replace(metrics={name: float(total / tokens), **(output.metrics or {})})
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        return super().get_eval_dataloader(_split(eval_dataset, "eval"))
+        is_name = isinstance(eval_dataset, str)  # of one in a dict of them
+        return super().get_eval_dataloader(eval_dataset if is_name else _split(eval_dataset, "eval"))
 
     def _lm_head(self) -> nn.Linear:
-        return lm_head_layer(self.accelerator.unwrap_model(self.model))
+        layer = self.accelerator.unwrap_model(self.model).get_output_embeddings()
+        if not isinstance(layer, nn.Linear):
+            raise InputError(
+                "The fused loss needs the lm_head as a plain linear layer. Leave it out of an adapter's modules. To "
+                "train it whole, call its requires_grad_(True), and save the merged model."
+            )
+        return layer
 
     def _refuse_arguments(self) -> None:
         if self.args.label_smoothing_factor:
             raise InputError("The teacher's targets take the place of label_smoothing_factor. Leave it out.")
+        if getattr(self.args, "train_sampling_strategy", None) in ("group_by_length", "batch_rebalance"):
+            raise InputError(
+                "CacheTrainer cannot batch by length. Leave train_sampling_strategy out, or use `train`, which packs."
+            )
         if self.args.n_gpu > 1:
             raise InputError("For several GPUs, start the script with torchrun. CacheTrainer has no DataParallel.")
         if getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
@@ -172,6 +187,8 @@ def _split(dataset: Any, split: Split) -> Any:
     """Replace a `Cache`, or those in a dict, with one split of it."""
     if isinstance(dataset, dict):
         return {name: _split(each, split) for name, each in dataset.items()}
+    if isinstance(dataset, str | os.PathLike):
+        raise InputError(f"Open the cache first: cachepipe.open_cache({os.fspath(dataset)!r}).")
     if not isinstance(dataset, Cache):
         return dataset
     if chosen := CacheSplit(dataset.ledger, split):
@@ -181,6 +198,12 @@ def _split(dataset: Any, split: Split) -> Any:
     raise InputError(f"{dataset.location} holds no document out. To evaluate on all of them, give list(cache).")
 
 
-def _flat(datasets: Mapping[str, Any]) -> Iterator[Any]:
-    for each in datasets.values():
-        yield from _flat(each) if isinstance(each, dict) else [each]
+def _ledgers(dataset: Any) -> Iterator[Ledger]:
+    """Find the caches behind a data set, or a dict of them."""
+    if isinstance(dataset, Cache | CacheSplit):
+        yield dataset.ledger
+    elif isinstance(dataset, Subset):
+        yield from _ledgers(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset | dict):
+        for each in dataset.values() if isinstance(dataset, dict) else dataset.datasets:
+            yield from _ledgers(each)

@@ -32,7 +32,7 @@ from cachepipe.teacher.base import Teacher, TokensOnly
 from cachepipe.teacher.engine_teachers import ServerTeacher, VllmTeacher
 from cachepipe.teacher.for_draft import teacher_shape, with_draft_states
 from cachepipe.teacher.placement import Placement, assign_devices
-from cachepipe.teacher.reuse import open_reused, require_reusable, with_codecs_of
+from cachepipe.teacher.reuse import open_reused, report_reuse, require_reusable, with_codecs_of
 from cachepipe.teacher.rows import looks_sorted, rows_for_tokens, warn_of_sample
 from cachepipe.teacher.transformers_teacher import TransformersTeacher
 from cachepipe.teacher.units import CachedUnits, CorpusUnits, UnitSource, row_counts
@@ -157,20 +157,22 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
     plan = with_parent(plan, reused) if reused and not existing else plan
     index = DocumentIndex.of(reused, user=store.location) if reused else None
     shape = teacher_shape(model) if model and identity.hidden else None
+    if index:
+        report_reuse(index, identity, sample.documents)
     return CacheJob(
-        recipe,
-        store,
-        plan,
-        existing,
-        teacher,
-        tokenizer,
-        unit_source,
-        placement,
-        tokens,
-        size,
-        shape,
-        warned_rows,
-        index,
+        recipe=recipe,
+        store=store,
+        plan=plan,
+        existing=existing,
+        teacher=teacher,
+        tokenizer=tokenizer,
+        data=unit_source,
+        placement=placement,
+        tokens_per_row=tokens,
+        bytes_per_row=size,
+        teacher_shape=shape,
+        warned_rows=warned_rows,
+        reused=index,
     )
 
 

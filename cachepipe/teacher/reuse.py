@@ -1,6 +1,7 @@
 """`cache --reuse`: open an older cache, and check that it holds what this teacher would give."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,14 +9,27 @@ import torch
 from cachepipe.cache.assets import read_statistics
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
+from cachepipe.cache.lookup import DocumentIndex
 from cachepipe.cache.plan import require_apart
 from cachepipe.cache.records import Identity
 from cachepipe.cache.store.base import Store
 from cachepipe.config.recipe import Recipe, differences
 from cachepipe.config.teacher import CacheSettings
+from cachepipe.documents import Tokenized
 from cachepipe.errors import InputError
 
 log = logging.getLogger(__name__)
+# How the keys in an identity's `data` begin that choose rows and splits, and change no document's tokens.
+_NOT_OF_TOKENS = (
+    "sources.",
+    "max_rows",
+    "max_tokens",
+    "shuffle",
+    "seed",
+    "eval_fraction",
+    "when_exhausted",
+    "selection",
+)
 
 
 def open_reused(recipe: Recipe, store: Store, existing: Ledger | None) -> Ledger | None:
@@ -63,6 +77,31 @@ def require_reusable(reused: Ledger, identity: Identity, existing: Ledger | None
             + "\n"
             "Give the teacher and the settings that it was made with, or leave --reuse out."
         )
+
+
+def report_reuse(index: DocumentIndex, identity: Identity, sample: Sequence[Tokenized]) -> None:
+    """Say how much of a sample the older cache has. If that is suspiciously little, name the settings that differ."""
+    older, location = index.ledger.plan.identity, index.ledger.store.location
+    lacking = [document.source for document, place in zip(sample, index.find(sample), strict=True) if not place]
+    found = f"{location} has {len(sample) - len(lacking):,} of {len(sample):,} sampled documents"
+    known = {source.fingerprint for source in older.sources}
+    unchanged = tuple(f"{each.name}{end}" for each in identity.sources if each.fingerprint in known for end in ":/")
+    changes = differences(_what_decides_tokens(older), _what_decides_tokens(identity))
+    if changes and (2 * len(lacking) > len(sample) or any(source.startswith(unchanged) for source in lacking)):
+        log.warning(
+            "%s, and the teacher scores the rest. Rows may have other tokens than they had, because:\n  %s\n"
+            "To copy those too, stop, and set what it was made with.",
+            found,
+            "\n  ".join(changes),
+        )
+    else:
+        level = logging.WARNING if len(lacking) == len(sample) else logging.INFO
+        log.log(level, "%s. The teacher scores the rest.", found)
+
+
+def _what_decides_tokens(identity: Identity) -> dict[str, Any]:
+    data = {key: value for key, value in identity.data.items() if not key.startswith(_NOT_OF_TOKENS)}
+    return {"the chat template": identity.template, "data": {"row_rules": 1, **data}}
 
 
 def _what_decides_targets(identity: Identity) -> dict[str, Any]:

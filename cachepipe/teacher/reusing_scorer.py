@@ -110,7 +110,8 @@ class ReusingScorer:
         input_ids, loss_mask = (each.numpy() for each in decode_documents(entries, encoded))
         copies, start = {}, 0
         for position, entry, stored in zip(numbers, entries, encoded, strict=True):
-            document, span = documents[position], slice(start, start := start + entry.tokens)
+            document, span = documents[position], slice(start, start + entry.tokens)
+            start = span.stop
             view, its_view = document.teacher_view, entry.teacher_view()
             same_view = _has_tokens(view, its_view.input_ids, its_view.loss_mask) if its_view else view is None
             if same_view and _has_tokens(document, input_ids[span], loss_mask[span]):

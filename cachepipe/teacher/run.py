@@ -87,8 +87,6 @@ def _write_units(job: CacheJob) -> None:
     if left < 1:
         log.info("Resuming: %.0f%% of the units are left.", 100 * left)
     job.store.check_writable()
-    if job.reused:
-        job.reused.build()
     require_room(job, left)
     workers = len(job.placement.workers)
     tokens = job.data.rows and round(job.tokens_per_row * job.data.rows * left / job.placement.nodes)

@@ -182,6 +182,10 @@ LONG = "one two three four five six seven eight nine ten eleven twelve thirteen"
         ("test.jsonl", '{"answer": "Four.", "question": "What is 2+2?", "subject": "sums"}'),
         ("test.jsonl", '{"task_id": "a/1", "Problem": "What is 2+2?", "choices": ["four"], "right": 0}'),
         ("test.jsonl", '{"messages": [{"role": "user", "content": "what is 2 + 2"}]}'),
+        (
+            "test.json",
+            json.dumps({"name": "sums", "examples": [{"input": "What is 2+2?", "target": "four"}]}, indent=1),
+        ),
         ("test.jsonl", json.dumps({"prompt": "Count.", "canonical_solution": LONG})),
     ],
 )
@@ -192,6 +196,28 @@ def test_a_benchmark_may_have_any_fields(name, text, saved, tmp_path):
     (tmp_path / name).write_text(text)
     run("select", tmp_path / "all", without=tmp_path / name, out=tmp_path / "clean")
     assert sources(tmp_path / "clean") == ["rows.jsonl:2"]
+
+
+def test_short_questions_are_warned_of_and_a_templates_text_for_tools_is_no_match(saved, tmp_path):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+    data = tiny.write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": "What is 2+2?", "completion": "It is 4.", "tools": tools}]
+    )
+    preamble = "{% if tools %}<|im_start|>system\nYou may call these: {{ tools | tojson }}<|im_end|>{% endif %}"
+    (tmp_path / "chat.jinja").write_text(preamble + tiny.TEMPLATE)
+    run(
+        "cache",
+        teacher=saved(),
+        tokens_only=True,
+        data=data,
+        chat_template=tmp_path / "chat.jinja",
+        out=tmp_path / "all",
+    )
+    benchmark = tiny.write_rows(
+        tmp_path / "b.jsonl", [{"question": "What is 2+2?", "answer": "4"}, {"text": "may call"}]
+    )
+    result = run("select", tmp_path / "all", without=benchmark, out=tmp_path / "clean")
+    assert result["documents"] == 1 and "1 of them begin with" in result.err
 
 
 def test_mistakes_are_named_and_nothing_is_written(mixed, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils.data import Subset
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
 
 import cachepipe
@@ -116,6 +117,9 @@ def test_mistakes_are_refused(saved, cached, tmp_path, caplog, monkeypatch):
     cache = cachepipe.open_cache(cached())
     for keywords, message in [
         ({"model": tiny.load(saved(swap=("a", "b")))}, "another tokenizer"),
+        ({"processing_class": tiny.tokenizer(("a", "b")), "train_dataset": Subset(cache, [0])}, "another tokenizer"),
+        ({"args": arguments(tmp_path, train_sampling_strategy="group_by_length")}, "by length"),
+        ({"train_dataset": cached()}, "Open the cache"),
         ({"compute_metrics": print}, "no logits"),
         ({"temperature": 2}, "temperature 1"),
         ({"settings": {"loss.hidden": "0:0"}}, "does not use loss.hidden"),

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -142,6 +143,17 @@ def test_a_half_written_cache_is_reused_as_far_as_it_goes(cached, saved, data, m
     seen.clear()
     assert run("cache", **job, reuse=old, out=tmp_path / "new")["reused_documents"] == planned["reused_documents"] == 18
     assert len(seen) == 13
+
+
+def test_settings_that_give_rows_other_tokens_are_named_before_the_teacher_runs(cached, saved, data, more, tmp_path):
+    job = {"teacher": saved(), "data": [data, more], "reuse": cached(), "dry_run": True, "out": tmp_path / "new"}
+    usual = run("cache", **job, shuffle=True).err
+    assert "has 24 of 31 sampled documents" in usual and "Warning" not in usual
+    assert "data.max_length was 512, and is now 60" in run("cache", **job, max_length=60).err
+    assert re.search("Warning: .* has 0 of 7", run("cache", **job | {"data": more}).err)
+    rows = tiny.write_rows(tmp_path / "r.jsonl", [{"instruction": "the", "context": "cache", "output": "holds"}])
+    run("cache", teacher=saved(), data=rows, set={"data.row_rules": 1}, out=tmp_path / "old")
+    assert "data.row_rules was 1, and is now 2" in run("cache", **job | {"data": rows, "reuse": tmp_path / "old"}).err
 
 
 def test_what_differs_is_refused_by_name(cached, saved, data, tmp_path):

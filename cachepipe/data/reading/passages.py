@@ -11,18 +11,19 @@ from cachepipe.data.reading.files import find_files
 from cachepipe.data.reading.raw_rows import BadRowError
 from cachepipe.data.reading.shapes import read_content
 from cachepipe.data.reading.sources import format_of, read_with_retries
-from cachepipe.data.rows import Chat, Text
+from cachepipe.data.rows import Chat, Content, Text
 from cachepipe.errors import InputError
 
-_LABELS = ("id", "idx", "role", "from", "type")  # keys whose values say what a thing is, and are not its text
+_LISTS_OF_ROWS = ("examples", "data", "rows", "questions", "instances")
+_NOT_TEXT = ("id", "idx", "role", "from", "type")  # keys whose values say what a thing is, and are not its text
 
 
 @dataclass(frozen=True)
 class Passage:
-    """One row's text. `others` are its fields that are not part of `content`, such as a worked solution."""
+    """One row's text in `parts`, such as a question and its answer. `others` are further fields, such as a solution."""
 
     location: str  # such as "test.jsonl:3"
-    content: str
+    parts: list[str]
     others: list[str]
 
 
@@ -35,15 +36,28 @@ def read_passages(path: str, storage: StorageSettings) -> Iterator[Passage]:
             location = f"{file.location}:{number}"
             if isinstance(raw_row, BadRowError):
                 raise InputError(f"{location}: {raw_row}.")
-            texts = list(_texts(raw_row))
-            content = "\n".join(texts)
-            with suppress(BadRowError):
-                match read_content(raw_row, FieldNames(), cells_are_text=cells_are_text):
-                    case Text(text):
-                        content = text
-                    case Chat(messages):
-                        content = "\n".join(text for each in messages for text in (each.reasoning, each.content))
-            yield Passage(location, content, [text for text in texts if text not in content])
+            yield from _passages(raw_row, location, cells_are_text=cells_are_text)
+
+
+def _passages(raw_row: dict[str, Any], location: str, *, cells_are_text: bool) -> Iterator[Passage]:
+    texts = list(_texts(raw_row))
+    content: Content | None = None
+    with suppress(BadRowError):
+        content = read_content(raw_row, FieldNames(), cells_are_text=cells_are_text)
+    if isinstance(content, Text):
+        parts = [content.text]
+    elif isinstance(content, Chat):
+        parts = [text for message in content.messages for text in (message.reasoning, message.content) if text]
+    else:
+        parts = texts
+        # Some benchmarks are one object, with all their rows in a list.
+        lists = (raw_row[key] for key in _LISTS_OF_ROWS if isinstance(raw_row.get(key), list))
+        if rows := [item for items in lists for item in items if isinstance(item, dict)]:
+            for row in rows:
+                yield from _passages(row, location, cells_are_text=False)
+            texts, parts = list(_texts({key: raw_row[key] for key in raw_row if key not in _LISTS_OF_ROWS})), []
+    whole = "\n".join(parts)
+    yield Passage(location, parts, [text for text in texts if text not in whole])
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -55,5 +69,5 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
     elif isinstance(value, dict):
         for key, item in value.items():
-            if key.lower() not in _LABELS and not key.lower().endswith("_id"):
+            if key.lower() not in _NOT_TEXT and not key.lower().endswith("_id"):
                 yield from _texts(item)

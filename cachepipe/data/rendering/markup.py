@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from cachepipe.data.rendering.template import ChatTemplate, UnusableChatError, named_templates
 from cachepipe.data.rows import Message, ToolCall
 
 _SLOT = "Probe46"  # stands for a message's own text
+_PARAMETERS = {"type": "object", "properties": {_SLOT: {"type": "string", "description": _SLOT}}, "required": [_SLOT]}
+_TOOLS = [{"type": "function", "function": {"name": _SLOT, "description": _SLOT, "parameters": _PARAMETERS}}]
 
 
 def markup_pattern(tokenizer: Any, variables: Mapping[str, Any]) -> re.Pattern[str]:
-    """Return a pattern that matches special tokens, the headers of turns, and a default system prompt."""
+    """Return a pattern that matches special tokens, the headers of turns, and the prompts that a template adds."""
     added = tokenizer.added_tokens_decoder.values()
     markers = sorted(
         (token.content for token in added if token.special or re.fullmatch(r"[<\[].*[>\]]", token.content)),
@@ -34,9 +37,9 @@ def _between_messages(tokenizer: Any, variables: Mapping[str, Any]) -> Iterator[
     chats = [[question, reply, question, reply], [system, question, thought], [question, call, result, reply]]
     for name, jinja in named_templates(tokenizer).items():
         template = ChatTemplate(tokenizer, jinja, variables, needs_tools=name == "tool_use")
-        for messages in chats:
+        for messages, tools in product(chats, (None, _TOOLS)):
             with suppress(UnusableChatError):
-                yield from template.render(messages).split(_SLOT)
+                yield from template.render(messages, tools).split(_SLOT)
 
 
 def _loosely(text: str) -> str:
