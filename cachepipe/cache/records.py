@@ -192,6 +192,7 @@ class Counts(Record):
     longest_document: Count = 0
     shard_bytes: Count = 0
     head_mass_millionths: Count = 0  # the mass of the top tokens, summed over the loss tokens
+    aligned_tokens: Count = 0  # in a retokenized cache, the loss tokens whose target comes from the teacher
     dropped: dict[str, Count] = {}  # reason -> count
     altered: dict[str, Count] = {}  # kept but changed: reason -> count
     source_rows: dict[str, Count] = {}  # source name -> rows read from it

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from cachepipe.cli import caches, drafts, evaluation, students
+from cachepipe.cli import caches, drafts, evaluation, retokenizing, students
 from cachepipe.cli.options import Outcome, json_flag, show, table
 from cachepipe.errors import CachepipeError
 from cachepipe.logs import log_to_stderr, printable
@@ -93,6 +93,7 @@ for command in (
     students.sample,
     students.rounds,
     drafts.draft,
+    retokenizing.retokenize,
     caches.serve,
     caches.import_,
     caches.repair,

@@ -14,6 +14,7 @@ from cachepipe.config.base import Section
 from cachepipe.config.data import DataSettings
 from cachepipe.config.derived import SelectSettings
 from cachepipe.config.draft import DraftSettings
+from cachepipe.config.retokenize import RetokenizeSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.config.student import (
     LENGTHS,
@@ -43,6 +44,7 @@ class Recipe(Section):
     cache: CacheSettings = Field(default_factory=CacheSettings)
     select: SelectSettings = Field(default_factory=SelectSettings)
     imports: ImportSettings = Field(default_factory=ImportSettings)
+    retokenize: RetokenizeSettings = Field(default_factory=RetokenizeSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
     student: StudentSettings = Field(default_factory=StudentSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)

@@ -18,6 +18,7 @@ READS = {
     "cache": ["teacher", "data", "cache"],
     "select": ["select"],
     "import": ["imports", "teacher", "data", "cache"],
+    "retokenize": ["retokenize", "student.trust_remote_code"],
     "train": _TRAINING,
     "draft": [
         *("draft", "optimizer", "train", "eval"),

@@ -21,11 +21,12 @@ def id_range(vocabulary: dict[str, int]) -> int:
 
 
 def require_same_ids(
-    cached: dict[str, int], vocabulary: dict[str, int], *, vocab_size: int, name: str, role: str
+    cached: dict[str, int], vocabulary: dict[str, int], *, vocab_size: int, name: str, role: str, command: str = ""
 ) -> None:
     """Refuse the `vocabulary` of the model `name` if an id below `vocab_size` means another token than in `cached`.
 
-    The model may have more ids than the cache. `role` is its section of the recipe.
+    The model may have more ids than the cache. `role` is its section of the recipe. `command` is one that
+    would make a cache for it.
     """
     changed = [(id_, token) for token, id_ in cached.items() if id_ < vocab_size and vocabulary.get(token) != id_]
     if changed:
@@ -36,6 +37,8 @@ def require_same_ids(
             advice += (
                 f" If these tokens are only renamed, set {role}.tokenizer to the one that the cache was made with."
             )
+        if command:
+            advice += f" Or make a cache for this one, which needs no teacher:\n  {command}"
         raise InputError(
             f"{name} has another tokenizer than the cache: id {id_} is {token!r} in the cache, and {other} in this one "
             f"({len(changed)} ids differ). {advice}"

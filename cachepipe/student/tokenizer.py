@@ -1,12 +1,15 @@
 """The student's tokenizer, and the checks that a model can take a cache's targets."""
 
+import re
+import shlex
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from cachepipe.cache.assets import copy_tokenizer, read_tokenizer
 from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.store.base import HTTP
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import lm_head_layer, position_limit, require_positions
 from cachepipe.models.loading import ModelSource, load_tokenizer
@@ -21,15 +24,28 @@ def checked_tokenizer(source: ModelSource, ledgers: Sequence[Ledger], *, may_bor
     tokenizer = cached_tokenizer(ledgers[0]) if may_borrow and not source.has_tokenizer() else source.tokenizer()
     for ledger in ledgers:
         cached = read_tokenizer(ledger).get_vocab()
-        check_vocabulary(source, tokenizer, cached, ledger.plan.identity.targets.vocab_size)
+        command = retokenize_command(ledger, source) if source.role == "student" else ""
+        check_vocabulary(source, tokenizer, cached, ledger.plan.identity.targets.vocab_size, command)
         if ledger.manifest:
             require_positions(position_limit(source.meta_model), ledger.manifest.counts.longest_document, source.name)
     return tokenizer
 
 
-def check_vocabulary(source: ModelSource, tokenizer: Any, cached: dict[str, int], vocab_size: int) -> None:
+def retokenize_command(ledger: Ledger, source: ModelSource) -> str:
+    """Return the command that makes a cache for this student, ready for a shell. It writes beside the old cache."""
+    tokenizer, store = source.settings.tokenizer or source.name, ledger.store
+    beside = f"caches/{PurePath(store.location).name}" if store.protocol in HTTP else store.location  # it is read-only
+    out = f"{beside}-{re.sub(r'[^A-Za-z0-9._]+', '-', PurePath(tokenizer).name).strip('-') or 'student'}"
+    trust = ["--set", "student.trust_remote_code=true"] if source.settings.trust_remote_code else []
+    return shlex.join(["cachepipe", "retokenize", store.location, "--tokenizer", tokenizer, "--out", out, *trust])
+
+
+def check_vocabulary(
+    source: ModelSource, tokenizer: Any, cached: dict[str, int], vocab_size: int, command: str = ""
+) -> None:
     """Refuse a model whose token ids differ from the cache's, or whose lm_head is too small for them."""
-    require_same_ids(cached, tokenizer.get_vocab(), vocab_size=vocab_size, name=source.name, role=source.role)
+    own = tokenizer.get_vocab()
+    require_same_ids(cached, own, vocab_size=vocab_size, name=source.name, role=source.role, command=command)
     if (columns := lm_head_layer(source.meta_model).out_features) < vocab_size:
         raise InputError(
             f"{source.name} predicts {columns} tokens, and the cache has {vocab_size}. Resize its embeddings."
