@@ -155,7 +155,8 @@ def test_targets_are_the_live_teachers_at_the_same_byte(teacher, student, job, m
 
 @pytest.mark.parametrize("change", [None, kinds.renumbered, with_one_more_token])
 @pytest.mark.parametrize(
-    ("kind", "flags"), [("bytes", {}), ("prepend", {"tail": "bucket", "temperature": 2, "learn": "each"})]
+    ("kind", "flags"),
+    [("bytes", {}), pytest.param("prepend", {"tail": "bucket", "temperature": 2, "learn": "each"}, marks=slow)],
 )
 def test_the_same_or_a_renumbered_tokenizer_reproduces_the_targets(kind, flags, change, job, model):
     """With one more token it is another tokenizer, so the text is encoded and aligned again."""
@@ -241,6 +242,7 @@ def test_a_chat_that_was_cut_ends_where_the_teachers_targets_do_and_a_long_one_i
     assert torch.equal(cut.input_ids, after.input_ids[:25])
 
 
+@slow
 def test_documents_are_cut_to_the_students_positions(job, model, tmp_path):
     student = model("prepend", architecture="gpt2", max_position_embeddings=16)
     old, _, ran = job([{"text": "the cache 🙂 " * 9}, {"text": "a token"}], student=student)
@@ -250,6 +252,7 @@ def test_documents_are_cut_to_the_students_positions(job, model, tmp_path):
     )
 
 
+@slow
 def test_sources_are_found_by_name_or_by_data_and_must_give_the_cached_tokens(job, model, tmp_path, monkeypatch):
     rows = [{"q": row["messages"][0]["content"], "a": row["messages"][1]["content"]} for row in chats()]
     old, new, _ = job(rows, prompt_field="q", reply_field="a")
@@ -325,6 +328,12 @@ def test_rows_of_token_ids_keep_their_prompt_unlearned_and_their_ending(job):
     assert [learned_text(students, each) for each in cachepipe.open_cache(new)] == ["holds字</s>", "\ufffda"]
 
 
+@pytest.mark.parametrize(("student", "ending"), [("prepend", "</s>"), ("unigram", "")])
+def test_a_text_that_ends_with_the_teachers_eos_gets_the_students_once(student, ending, job):
+    _, new, _ = job([{"text": "a token<|im_end|>"}], student=student)
+    assert contents(new)[0][2] == kinds.tokenizer(student)(f"a token{ending}").input_ids
+
+
 def test_control_tokens_within_a_text_stay_text_and_are_counted(job, model, tmp_path):
     _, new, ran = job([{"text": "a <|im_start|> token"}, {"text": "the</s>cache"}])
     assert tokens(new) == direct(model("prepend"), tmp_path)
@@ -360,6 +369,7 @@ def test_a_tokenizer_that_loses_white_space_is_refused(job, tmp_path):
     )
 
 
+@slow
 @pytest.mark.parametrize(
     ("flags", "kind"),
     [
@@ -382,6 +392,7 @@ def test_exact_targets_become_a_sample_of_the_same_distribution(job):
         assert (before.targets.dense() - after.targets.dense()).abs().max() < 1 / 64 + 0.01
 
 
+@slow
 def test_the_wrong_tokenizers_message_has_a_command_that_works(model, tmp_path, monkeypatch):
     student = shutil.copytree(model("prepend"), tmp_path / "my $student's")
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(4))

@@ -54,7 +54,7 @@ class Side:
 
     tokenizer: Any
     spelling: Spelling
-    settings: RenderSettings  # of which `learn` and `template_kwargs` count
+    settings: RenderSettings
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Side, (self.tokenizer, self.spelling, self.settings)  # a compiled template does not pickle
@@ -76,11 +76,10 @@ class Side:
             return next(iter(learned[spelled.edges[:-1] >= end].tolist()), None)
         return None
 
-    def _renderer(self, learn: Any) -> Renderer:
-        kwargs = self.settings.template_kwargs
-        return Renderer(
-            self.tokenizer, RenderSettings(learn=learn, template_kwargs=kwargs, max_length=MAX_DOCUMENT_TOKENS)
-        )
+    def _renderer(self, learn: str) -> Renderer:
+        """It renders chats whole, and drops none for its length."""
+        whole = {"max_length": MAX_DOCUMENT_TOKENS, "min_loss_tokens": 1, "min_characters": 0}
+        return Renderer(self.tokenizer, self.settings.model_copy(update=whole | {"learn": learn}))
 
 
 class Converter:
@@ -181,7 +180,8 @@ class Converter:
         # A document may start or end within a character. The decoder holds back one that is not complete.
         data = teacher.text_bytes(ids[start:stop]).lstrip(_CONTINUATION_BYTES)
         text = codecs.getincrementaldecoder("utf-8")("replace").decode(data)
-        return text + (student.pieces[ending].decode() if has_ending else "")
+        writes_ending = has_ending and ending not in student.wrapping[1]  # or the tokenizer adds it
+        return text + (student.pieces[ending].decode() if writes_ending else "")
 
     def _chat(self, cached: Sequence[Tokenized], row: Row, altered: Counter[str]) -> list[Outcome]:
         """Render a chat for both. With `learn = "each"` it gives several documents, and the cache may lack some."""

@@ -218,7 +218,7 @@ def _side(tokenizer: Any, spelling: Spelling, data: DataSettings, given: dict[st
     """A template gets those of the cache's variables that it reads, and the `given` ones."""
     words = set(re.findall(r"\w+", str(tokenizer.chat_template).replace("\\n", " ")))
     variables = {name: value for name, value in data.template_kwargs.items() if name in words} | given
-    return Side(tokenizer, spelling, RenderSettings(learn=data.learn, template_kwargs=variables))
+    return Side(tokenizer, spelling, data.model_copy(update={"template_kwargs": variables}))
 
 
 def _only_renumbers(parent: Ledger, converter: Converter) -> bool:
