@@ -252,7 +252,7 @@ def _identity(parent: Ledger, source: ModelSource, student: Side, settings: Reto
     data |= {"template_kwargs": variables} if (variables := student.settings.template_kwargs) else {}
     data[RETOKENIZED_KEY] = {
         "parent": parent.plan.id,
-        "teacher": old.teacher and old.teacher.fingerprint,  # --like copies `data`, and its targets are another's
+        "teacher": old.teacher.fingerprint if old.teacher else None,  # --like copies `data`, for another teacher
         "max_length": min(longest, settings.max_length or longest),
     }
     fields = {"teacher": old.teacher, "sources": old.sources, "data": data, "targets": targets}
