@@ -6,10 +6,10 @@ cache in the same order: one learns the targets, and the other the text.
 
 import argparse
 import json
+import resource
 import shutil
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -109,19 +109,24 @@ def repeated(cache, units, out):
     return out
 
 
+def children_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def size(pages, folder):
     """Run one worker on a cache, and on one ten times as large. The difference in time leaves out the start."""
     cache, results = teacher_cache("web", texts_of("web", pages, folder), folder), []
     for units in (20, 200):
         with tempfile.TemporaryDirectory() as temporary:
-            parent, start = repeated(cache, units, Path(temporary, "parent")), time.perf_counter()
+            parent, start = repeated(cache, units, Path(temporary, "parent")), children_seconds()
             flags = ["--tokenizer", STUDENT, "--out", Path(temporary, "out"), "--workers", 1]
             result, peak = measured_command("retokenize", parent, *flags)
-            results.append((result["tokens"], time.perf_counter() - start, peak))
+            results.append((result["tokens"], children_seconds() - start, peak))
     (tokens, seconds, peak), (more_tokens, more_seconds, later_peak) = results
     note = f"{peak / 2**20:.0f} MiB for {tokens} tokens, {later_peak / 2**20:.0f} MiB for {more_tokens}"
     report("peak memory at ten times the size", later_peak / peak, at_most=1.1, note=note)
-    report("tokens a second, one worker", (more_tokens - tokens) / (more_seconds - seconds))
+    report("tokens a CPU second, one worker", (more_tokens - tokens) / (more_seconds - seconds))
 
 
 def main():
