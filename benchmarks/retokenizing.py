@@ -117,7 +117,7 @@ def children_seconds():
 def size(pages, folder):
     """Run one worker on a cache, and on one ten times as large. The difference in time leaves out the start."""
     cache, results = teacher_cache("web", texts_of("web", pages, folder), folder), []
-    for units in (20, 200):
+    for units in (4, 40):
         with tempfile.TemporaryDirectory() as temporary:
             parent, start = repeated(cache, units, Path(temporary, "parent")), children_seconds()
             flags = ["--tokenizer", STUDENT, "--out", Path(temporary, "out"), "--workers", 1]

@@ -38,7 +38,8 @@ def project(targets: SparseTargets, document: Aligned, token_map: TokenMap) -> t
     has_top = np.bincount(rows[in_top & (ids >= 0)], minlength=count) > 0
     keys, is_kept = rows * vocab_size + ids, (ids >= 0) & has_top[rows]
     own_keys = np.flatnonzero(~has_top) * vocab_size + labels[~has_top]
-    top_keys = np.unique(np.concatenate([keys[in_top & is_kept], own_keys]))
+    top_keys = np.sort(np.concatenate([keys[in_top & is_kept], own_keys]))
+    top_keys = top_keys[np.diff(top_keys, prepend=-1) > 0]  # `np.unique` is slower
     places = top_keys.searchsorted(keys).clip(max=len(top_keys) - 1)
     joins_top = is_kept & (top_keys[places] == keys)
     top_rows, is_draw = top_keys // vocab_size, is_kept & ~joins_top

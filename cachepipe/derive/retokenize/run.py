@@ -49,6 +49,7 @@ from cachepipe.teacher.run import store_assets
 log = logging.getLogger(__name__)
 RETOKENIZED_KEY = "retokenized"  # in an identity's `data`
 _COUNTED_TOKENS = 2**20  # of the sample on which the token map is counted
+_PART_BYTES = 2**22
 
 
 def retokenize_cache(recipe: Recipe, manifest: str) -> dict[str, Any]:
@@ -128,13 +129,20 @@ class Retokenizer:
     def parts(self, unit: int) -> Iterator[Part]:
         commit = self.parent.wait_for_commit(unit)
         carried = {"rows", "dropped", "altered", "source_rows"}
-        yield Part([], 0, Counts(**commit.counts.model_dump(include=carried)) if commit else Counts())
-        for documents, counts in self._aligned(unit):
-            yield Part([], 0, counts)
-            for entry, document in documents:  # one at a time, since a row may be a whole book
-                targets, aligned = self._targets(entry, document)
-                size = 0 if targets is None else 2 * targets.ids.nbytes
-                yield Part([Document.of(document.tokens, targets)], size, Counts(aligned_tokens=aligned))
+        counts = [Counts(**commit.counts.model_dump(include=carried))] if commit else []
+        made: list[Document] = []
+        size = aligned = 0
+        for documents, of_row in self._aligned(unit):
+            counts += [of_row] if of_row.dropped or of_row.altered else []
+            for entry, document in documents:
+                targets, own_aligned = self._targets(entry, document)
+                made.append(Document.of(document.tokens, targets))
+                size += document.tokens.input_ids.nbytes + (0 if targets is None else 2 * targets.ids.nbytes)
+                aligned += own_aligned
+                if size >= _PART_BYTES:
+                    yield Part(made, size, Counts())
+                    made, size = [], 0
+        yield Part(made, size, Counts.total([*counts, Counts(aligned_tokens=aligned)]))
 
     def _aligned(self, unit: int) -> Iterator[tuple[list[tuple[Entry, Aligned]], Counts]]:
         """Yield the documents of each of a unit's rows, each beside its cached one, and what was dropped or altered."""
