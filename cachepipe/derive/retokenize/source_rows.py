@@ -23,7 +23,7 @@ def data_settings(identity: Identity, paths: Sequence[str]) -> DataSettings:
         if of_source := re.fullmatch(r"sources\.(\d+)\.(\w+)", key):
             sources[int(of_source[1])][of_source[2]] = value
     shared = {key: value for key, value in identity.data.items() if key in DataSettings.model_fields}
-    return DataSettings.model_validate(shared | {"sources": sources})
+    return DataSettings.model_validate(shared | {"sources": sources}).as_begun(identity.data)
 
 
 class SourceRows:
