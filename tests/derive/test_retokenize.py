@@ -334,6 +334,17 @@ def test_a_text_that_ends_with_the_teachers_eos_gets_the_students_once(student, 
     assert contents(new)[0][2] == kinds.tokenizer(student)(f"a token{ending}").input_ids
 
 
+def with_another_eos(tokenizer):
+    tokenizer.eos_token = "<|endoftext|>"
+    return tokenizer
+
+
+def test_an_appended_eos_becomes_the_students_own(job, model, tmp_path):
+    student, flags = model("spaced bytes", with_another_eos), {"set": {"data.append_eos": True}}
+    _, new, _ = job([{"text": "a token"}], student=student, **flags)
+    assert tokens(new) == direct(student, tmp_path, **flags)
+
+
 def test_control_tokens_within_a_text_stay_text_and_are_counted(job, model, tmp_path):
     _, new, ran = job([{"text": "a <|im_start|> token"}, {"text": "the</s>cache"}])
     assert tokens(new) == direct(model("prepend"), tmp_path)

@@ -78,7 +78,7 @@ class Side:
 
     def _renderer(self, learn: str) -> Renderer:
         """It renders chats whole, and drops none for its length."""
-        whole = {"max_length": MAX_DOCUMENT_TOKENS, "min_loss_tokens": 1, "min_characters": 0}
+        whole = {"max_length": MAX_DOCUMENT_TOKENS, "min_loss_tokens": 1, "min_characters": 0, "append_eos": False}
         return Renderer(self.tokenizer, self.settings.model_copy(update=whole | {"learn": learn}))
 
 
@@ -173,6 +173,8 @@ class Converter:
         if not loss_mask[1:].all() and (is_foreign & ~loss_mask)[start:stop].any():
             return None
         ending = self.controls.get(int(ids[stop - 1]), -1) if stop > start and is_foreign[stop - 1] else -1
+        if self.teacher.settings.append_eos and stop > start and ids[stop - 1] == self.teacher.tokenizer.eos_token_id:
+            ending = ending if (eos := self.student.tokenizer.eos_token_id) is None else eos
         has_ending = ending >= 0 and student.is_control[ending]
         stop -= int(has_ending)
         if is_foreign[start:stop].any():
