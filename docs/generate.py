@@ -23,6 +23,7 @@ be written as `0,2,4`.
 |---|---|
 | `cache` | `teacher`, `data`, `cache`, `storage` |
 | `select` | `select`, `storage` |
+| `retokenize` | `retokenize`, `storage` |
 | `import` | `imports`, `storage`, and the keys of `teacher`, `data` and `cache` that apply without a model |
 | `train` | `student`, `lora`, `loss`, `optimizer`, `train`, `eval`, `log`, `storage`, and the format in `export` |
 | `draft` | `draft`, `optimizer`, `train`, `eval`, `log`, `storage` |

@@ -46,6 +46,7 @@ class CacheResult(_Documents):
     source_rows: dict[str, int]
     bytes_per_token: float | None
     head_mass: float | None
+    aligned_tokens: int
 
 
 class CacheEstimate(_Documents):

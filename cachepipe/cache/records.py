@@ -32,6 +32,7 @@ SPARSE_CODEC = "sparse/2"  # the default, which a new cache gets
 SPARSE_CODEC_NAMES = list(get_args(SparseCodecName))
 CONTEXT_CODEC = "planes+context/1"
 SYSTEM_PROMPT_KEY = "teacher_system_prompt"  # in an identity's `data`
+RETOKENIZED_KEY = "retokenized"  # likewise
 StateCodec = Literal["bf16/1", "fp32/1", "int8/1", "int4/1", "int2/1"]
 COMPACT_BITS = {"int4/1": 4, "int2/1": 2}
 Count = Annotated[int, Field(ge=0, lt=2**62)]
@@ -149,6 +150,12 @@ class Identity(Record):
     def has_context(self) -> bool:
         """Whether documents may have a `teacher_view`."""
         return self.tokens_codec == CONTEXT_CODEC
+
+    @property
+    def is_projected(self) -> bool:
+        """Whether `retokenize` moved the targets from another tokenizer's tokens."""
+        origin = self.data.get(RETOKENIZED_KEY)
+        return bool(self.teacher and isinstance(origin, dict) and origin.get("teacher") == self.teacher.fingerprint)
 
     def compact_layers(self) -> list[str]:
         """Return the hidden layers whose codec needs the cache's channel statistics."""

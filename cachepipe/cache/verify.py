@@ -61,6 +61,7 @@ class Findings:
             "engine": teacher and teacher.engine,
             "engine_version": teacher and teacher.engine_version,
             "teacher_context": bool(identity and identity.has_context),
+            "retokenized": bool(identity and identity.is_projected),
             "tokenizer": identity.tokenizer.name if identity else None,
             "targets": identity.targets.model_dump(exclude_none=True) if identity else None,
             "hidden": list(identity.hidden) if identity else [],

@@ -197,7 +197,9 @@ def repair(recipe: "Recipe", manifest: str, min_age: float, dry_run: bool, force
     if done.spared:
         lines.append(f"Kept {len(done.spared)} uncommitted files younger than {min_age:g} hours; see --min-age.")
     if done.retired and not dry_run:
-        lines.append("Run the same `cachepipe cache` command again to rebuild what is missing.")
+        lines.append(
+            "Run the command that wrote the cache again, such as `cachepipe cache`, to rebuild what is missing."
+        )
     return Outcome({**asdict(done), "dry_run": dry_run}, printable("\n".join(lines)))
 
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ByteSize, Field
 from cachepipe.config.base import Section, TokenCount
 from cachepipe.config.teacher import Seed
 
-_OneOrMany = Annotated[
+OneOrMany = Annotated[
     list[Annotated[str, Field(min_length=1)]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
@@ -29,9 +29,9 @@ class DerivedSettings(Section):
 class SelectSettings(DerivedSettings):
     """Which part of a cache `select` copies."""
 
-    sources: _OneOrMany = Field(default=[])
+    sources: OneOrMany = Field(default=[])
     """Keep only the documents of these sources, such as `chats.jsonl` or `web-*`."""
-    without: _OneOrMany = Field(default=[])
+    without: OneOrMany = Field(default=[])
     """Files, such as a benchmark's. A document that shares 13 words in a row with one of their rows is dropped."""
     max_length: int | None = Field(default=None, ge=2, le=2**20)
     """Cut longer documents to this many tokens."""

@@ -2,7 +2,7 @@
 
 from pydantic import Field, JsonValue
 
-from cachepipe.config.derived import DerivedSettings, _OneOrMany
+from cachepipe.config.derived import DerivedSettings, OneOrMany
 
 
 class RetokenizeSettings(DerivedSettings):
@@ -10,7 +10,7 @@ class RetokenizeSettings(DerivedSettings):
 
     tokenizer: str | None = None
     """The student, or only its tokenizer: a Hub id or a folder."""
-    data: _OneOrMany = Field(default=[])
+    data: OneOrMany = Field(default=[])
     """Where the cache's sources are now, in their order. They are read only for chats."""
     chat_template: str | None = Field(default=None, min_length=1)
     """A Jinja file to use in place of the student's chat template."""

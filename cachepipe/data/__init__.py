@@ -6,7 +6,7 @@ The two halves share the types in `rows.py`, and do not import each other:
     rendering/   rows to tokens:  `Renderer(tokenizer, settings).render(rows)` returns tokenised documents
 """
 
-from cachepipe.data.reading.corpus import Corpus, open_corpus
+from cachepipe.data.reading.corpus import Corpus, open_corpus, source_paths
 from cachepipe.data.reading.dataset_copy import source_of_dataset
 from cachepipe.data.reading.files import public_name
 from cachepipe.data.reading.messages import chat_fields
@@ -36,6 +36,7 @@ __all__ = [
     "public_name",
     "read_passages",
     "source_of_dataset",
+    "source_paths",
     "split_of",
     "template_fingerprint",
 ]

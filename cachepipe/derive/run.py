@@ -28,6 +28,7 @@ from cachepipe.signals import StoppedError, deferring_signals, stop_requested
 from cachepipe.teacher.run import finalize, refuse_damage
 
 log = logging.getLogger(__name__)
+_INHERITED = ("row_order", "project", "source.")  # of the parent's provenance
 
 
 @dataclass(frozen=True)
@@ -86,18 +87,20 @@ class Destination:
         log.info("The cache at %s is already done.", self.store.location)
         return self._summary(self.existing)
 
-    def write(self, identity: Identity, deriver: Deriver) -> dict[str, Any]:
+    def write(self, identity: Identity, deriver: Deriver, *, in_order: bool = False) -> dict[str, Any]:
         """Write whatever is missing, and return the cache's summary.
 
-        The identity must name the parent's plan, and all settings that decide the documents.
+        The identity must name the parent's plan, and all settings that decide the documents. With `in_order`, units are
+        made by their numbers, for a deriver that can only read forwards.
         """
         plan = self.parent.plan
-        inherited = {key: plan.provenance[key] for key in ("row_order", "project") if key in plan.provenance}
+        inherited = {key: value for key, value in plan.provenance.items() if key.startswith(_INHERITED)}
         order_seed = identity.seed if plan.order_seed is None else plan.order_seed
         proposed = new_plan(identity, unit_rows=plan.unit_rows, units=deriver.units, order_seed=order_seed, **inherited)
         proposed = with_parent(proposed, self.parent)
         done = set(self.existing.committed_units() if self.existing else ())
-        missing = [unit for unit in proposed.production_order(deriver.units) if unit not in done]
+        order = range(deriver.units) if in_order else proposed.production_order(deriver.units)
+        missing = [unit for unit in order if unit not in done]
         if done:
             log.info("Resuming: %d of the %d units are left.", len(missing), deriver.units)
         self.store.check_writable()

@@ -78,10 +78,11 @@ class _Copier:
             dropped = {"other_source": chosen.other_source, "over_budget": chosen.over_budget}
             yield Part([], 0, Counts(rows=counts.rows, dropped=dropped))
             token_bytes, rows = counts.shard_bytes / max(1, counts.tokens), set[str]()
+            aligned_share = counts.aligned_tokens / max(1, counts.loss_tokens)
             for batch in batches(chosen.entries, _PART_BYTES / max(1, token_bytes)):
-                yield self._copy(chosen.entries[batch], token_bytes, rows)
+                yield self._copy(chosen.entries[batch], token_bytes, aligned_share, rows)
 
-    def _copy(self, entries: Sequence[Entry], token_bytes: float, rows: set[str]) -> Part:
+    def _copy(self, entries: Sequence[Entry], token_bytes: float, aligned_share: float, rows: set[str]) -> Part:
         """Read the documents that no benchmark overlaps. `rows` gathers the source rows that have been counted."""
         overlaps = self.selection.overlaps(entries)
         for index, match in sorted(overlaps.items())[: max(0, _REPORTED_MATCHES - self.reported)]:
@@ -99,6 +100,7 @@ class _Copier:
         counts = Counts(
             dropped={"overlap": len(overlaps), "too_few_loss_tokens": len(clean) - len(documents)},
             altered={"cut": sum(map(bool, cut))},
+            aligned_tokens=round(aligned_share * sum(document.encoded["loss_tokens"] for document in documents)),
             source_rows=Counter(map(self._source_name, new_rows)),
         )
         return Part(documents, round(token_bytes * sum(map(self.selection.length, clean))), counts)

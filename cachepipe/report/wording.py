@@ -70,7 +70,8 @@ def number_text(value: float, sign: str = "") -> str:
 
 
 def approximate_note(metrics: dict[str, Any], name: str) -> str:
-    return " (approximate: a lower bound)" if name in metrics["approximate"] else ""
+    why = "the cache is retokenized" if metrics.get("retokenized") else "a lower bound"
+    return f" (approximate: {why})" if name in metrics["approximate"] else ""
 
 
 def count_rows(counts: dict[str, Any]) -> dict[str, object]:
@@ -94,6 +95,9 @@ def count_rows(counts: dict[str, Any]) -> dict[str, object]:
         "altered": listed("altered") or None,
         "not read": listed("unread") or None,
         "shards": size_text(counts["shard_bytes"]) + each,
+        "aligned": f"{aligned / counts['loss_tokens']:.1%} of the learned tokens have the teacher's target"
+        if (aligned := counts.get("aligned_tokens"))
+        else None,
         "top mass": counts.get("head_mass") and f"{counts['head_mass']:.3f}",
     }
 
@@ -108,6 +112,7 @@ def cache_rows(summary: dict[str, Any]) -> dict[str, object]:
         "engine": " ".join(filter(None, (summary["engine"], summary["engine_version"]))) or None,
         "context": "the teacher saw text that the student does not" if summary["teacher_context"] else None,
         "targets": summary["targets"] and targets_text(summary["targets"]),
+        "retokenized": f"for {summary['tokenizer']}" if summary["retokenized"] else None,
         "hidden states": ", ".join(summary["hidden"]) or None,
         **count_rows(summary),
         "alignment": summary["alignment"] and alignment_text(summary["alignment"]),

@@ -14,6 +14,7 @@ from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.config.student import LossSettings
+from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
 from cachepipe.models.devices import available_devices, explain_out_of_memory
 from cachepipe.student.breakdown import GroupBy, breakdown, side_by_side
@@ -207,4 +208,7 @@ def _results(
 
 def _approximation(ledger: Ledger, *, live_teacher: bool) -> dict[str, Any]:
     """Say which figures are only approximate. `report.wording.approximate_note` puts that into words."""
-    return {"approximate": [] if live_teacher else lower_bounds([ledger.plan.identity.targets.content])}
+    identity = ledger.plan.identity
+    if identity.is_projected and not live_teacher:
+        return {"approximate": [*DIVERGENCES, "top1_agreement"], "retokenized": True}
+    return {"approximate": [] if live_teacher else lower_bounds([identity.targets.content])}

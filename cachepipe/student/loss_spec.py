@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from cachepipe.cache.ledger import Ledger
-from cachepipe.cache.records import Identity, TargetsRecord
+from cachepipe.cache.records import Identity
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.student import LossSettings
 from cachepipe.divergences import DIVERGENCES
@@ -80,7 +80,7 @@ def resolve_loss(
                 f"{name} was captured at temperature {targets.temperature:g}, and sparse targets hold only there. "
                 f"Leave --temperature out, or cache again with --temperature {loss.temperature:g} or --exact."
             )
-        _warn_of_bound(name, targets, loss.divergence)
+        _warn_of_bound(name, identity, loss.divergence)
         weight = join_weights[number] / sum(join_weights) if join_weights else 1.0
         temperature = loss.temperature or targets.temperature
         specs.append(LossSpec(weight, temperature, loss.ce_weight or 0.0, layer_pairs, targets.width))
@@ -108,12 +108,13 @@ def warn_of_no_control_variate(identities: Sequence[Identity], loss: LossSetting
         log.info("Targets in sparse/1 train without the control variate, which needs sparse/2.")
 
 
-def _warn_of_bound(name: str, targets: TargetsRecord, divergence: str) -> None:
+def _warn_of_bound(name: str, identity: Identity, divergence: str) -> None:
     """Say so if these targets give only a lower bound of a divergence other than forward KL, and what would not."""
-    unbiased_on = DIVERGENCES[divergence].unbiased_on
+    targets, unbiased_on = identity.targets, DIVERGENCES[divergence].unbiased_on
     if targets.content in unbiased_on or divergence == "forward_kl":
         return
     cure = "A new cache with the default targets gives it without bias" if "sample" in unbiased_on else "Use --exact"
+    cure = "Train on retokenized targets with forward KL" if identity.is_projected else cure
     if targets.kind == "bucket":
         log.warning("%s has bucket targets, so %s is a lower bound. %s.", name, divergence, cure)
         return

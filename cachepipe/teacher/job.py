@@ -21,7 +21,7 @@ from cachepipe.config.data import DataSettings
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.config.student import FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS
 from cachepipe.config.teacher import CacheSettings
-from cachepipe.data import open_corpus
+from cachepipe.data import open_corpus, source_paths
 from cachepipe.documents import Rendered, Tokenized
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import fit_length, teacher_positions
@@ -96,6 +96,7 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         shared = {key: getattr(like.plan.identity, key) for key in ("template", "sources", "data", "tokens_codec")}
         # Joined caches are read together, so they keep one order of production.
         unit_rows, order_seed = like.plan.unit_rows, like.plan.order_seed
+        paths = {key: path for key, path in like.plan.provenance.items() if key.startswith("source.")}
         is_sorted = like.plan.provenance.get("row_order") == "sorted"
     else:
         data = recipe.data.as_begun(existing.plan.identity.data if existing else None)
@@ -103,6 +104,7 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
         if identity.targets.sparse and data.max_length * (cache.top_k + 1) > MAX_ENTRIES:
             raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
         unit_source = units = _open_data(recipe, data, tokenizer, existing, teacher_positions(model))
+        paths = source_paths(data)
         described = units.settings.identity() | ({"max_tokens": cache.max_tokens} if cache.max_tokens else {})
         sources = [Origin(name=each.name, fingerprint=each.fingerprint) for each in units.corpus.sources]
         shared = {"template": units.renderer.template_fingerprint, "sources": sources, "data": described}
@@ -148,7 +150,7 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
                 "only %s of them at a time. Add --shuffle.",
                 f"{MOST_SHUFFLE_UNITS * unit_rows:,}",
             )
-    names = cache.names() | ({"row_order": "sorted"} if is_sorted else {})
+    names = cache.names() | ({"row_order": "sorted"} if is_sorted else {}) | paths
     plan = (
         existing.plan
         if existing

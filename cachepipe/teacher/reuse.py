@@ -62,6 +62,10 @@ def with_codecs_of(cache: CacheSettings, older: Identity) -> CacheSettings:
 def require_reusable(reused: Ledger, identity: Identity, existing: Ledger | None) -> None:
     """Refuse, and name each difference, unless the older cache holds what this teacher would give."""
     older = reused.plan.identity
+    if older.is_projected:
+        raise InputError(
+            f"{reused.store.location} is retokenized, so its targets are not the teacher's own. Reuse its parent."
+        )
     changes = differences(_what_decides_targets(older), _what_decides_targets(identity))
     if older.teacher and identity.teacher:
         names = f"the teacher was {older.teacher.name}, and is now {identity.teacher.name}, which has other weights"

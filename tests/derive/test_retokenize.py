@@ -12,6 +12,7 @@ import unicodedata
 from functools import cache
 from itertools import groupby
 
+import fsspec
 import pytest
 import torch
 from click.testing import CliRunner
@@ -20,6 +21,7 @@ import cachepipe
 from cachepipe.cli.main import main
 from tests import tiny
 from tests.commands import contents, finish, run, start, wait_until
+from tests.data.test_hub import NAME, served  # noqa: F401
 from tests.derive import tokenizer_kinds as kinds
 
 slow = pytest.mark.slow
@@ -286,6 +288,43 @@ def test_a_selection_of_a_mixture_is_retokenized_like_the_whole(model, tmp_path)
     assert [each[0] for each in part] == [each[0] for each in tokens(tmp_path / "part")]
     assert all(whole[source][: len(ids)] == ids for source, _, ids, _ in part)
     assert any(len(ids) < len(whole[source]) for source, _, ids, _ in part)
+
+
+@slow
+def test_chats_are_found_where_they_were_and_inspect_gives_the_aligned_share(job, model, tmp_path):
+    old, new, ran = job(chats(3))
+    run("select", old, out=tmp_path / "all")
+    run("retokenize", tmp_path / "all", tokenizer=model("prepend"), out=tmp_path / "again")
+    assert tokens(tmp_path / "again") == tokens(new)
+    assert f"{ran['aligned_tokens'] / ran['loss_tokens']:.1%} of the learned" in run("inspect", new, json=False).out
+    measured = run("eval", manifest=new, student=model("prepend"), split="all", json=False).out
+    assert "(approximate: the cache is retokenized)" in measured.partition("forward KL")[2].splitlines()[0]
+    run("cache", teacher=model("prepend"), like=new, out=tmp_path / "like")
+    assert run("inspect", tmp_path / "like")["ok"]
+    assert run("select", new, out=tmp_path / "copy")["aligned_tokens"] == ran["aligned_tokens"]
+    reusing = {"teacher": model("prepend"), "like": new, "reuse": new, "out": tmp_path / "grown"}
+    assert "is retokenized" in run("cache", **reusing, code=2).err
+    assert run("inspect", new)["retokenized"] and not run("inspect", tmp_path / "like")["retokenized"]
+
+
+@slow
+def test_a_streams_chats_are_read_forwards_at_the_commit_that_was_cached(served, model, tmp_path):  # noqa: F811
+    rows = tiny.write_rows(tmp_path / "first.jsonl", chats(40))
+    run("cache", teacher=model("bytes"), data=NAME, out=tmp_path / "old", unit_rows=4)
+    served.update(main="second", opened=0)
+    run("retokenize", tmp_path / "old", tokenizer=model("prepend"), out=tmp_path / "new")
+    assert served["opened"] <= 3
+    rows.rename(tmp_path / "rows.jsonl")
+    assert [each[1:] for each in tokens(tmp_path / "new")] == [each[1:] for each in direct(model("prepend"), tmp_path)]
+
+
+def test_a_url_that_a_cache_names_is_opened_only_when_it_is_given(model, tmp_path):
+    url = f"memory://{tmp_path.name}/rows.jsonl"
+    fsspec.filesystem("memory").put(tiny.write_rows(tmp_path / "first.jsonl", chats(3)), url)
+    run("cache", teacher=model("bytes"), data=url, tokens_only=True, out=tmp_path / "old")
+    job = {"tokenizer": model("prepend"), "out": tmp_path / "new"}
+    assert "only if you give it" in run("retokenize", tmp_path / "old", **job, code=2).err
+    assert run("retokenize", tmp_path / "old", **job, data=url)["documents"] == 3
 
 
 def test_a_student_without_a_template_is_told_so_and_takes_one_from_a_file(job, model, tmp_path):

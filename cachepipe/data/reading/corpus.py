@@ -102,6 +102,16 @@ def open_corpus(
     return Corpus(order, infos, settings.max_rows, opener.copies)
 
 
+def source_paths(settings: DataSettings) -> dict[str, str]:
+    """Say where each source is, without secrets, for a plan's provenance. `retokenize` looks for chats there."""
+
+    def path(source: SourceSettings) -> str:
+        is_local = "://" not in source.path and not on_hub(source)
+        return str(Path(source.path).expanduser().absolute()) if is_local else public_name(source.path)
+
+    return {f"source.{index}": path(source) for index, source in enumerate(settings.sources)}
+
+
 def _mix(parts: list[RowSequence], infos: list[SourceInfo], settings: DataSettings) -> Mixture:
     """Interleave the sources by weight, and warn about each one whose rows are not used exactly once."""
     if settings.shuffle:

@@ -17,7 +17,7 @@ from cachepipe.cache.codec import MAX_DOCUMENT_TOKENS
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.reader import Entry, UnitReader
-from cachepipe.cache.records import SYSTEM_PROMPT_KEY, Counts, Identity, TargetsRecord
+from cachepipe.cache.records import RETOKENIZED_KEY, SYSTEM_PROMPT_KEY, Counts, Identity, TargetsRecord
 from cachepipe.cache.sparse_codecs import MAX_ENTRIES
 from cachepipe.config.data import DataSettings, RenderSettings
 from cachepipe.config.recipe import Recipe, required
@@ -47,7 +47,6 @@ from cachepipe.teacher.base import require_known_ids, tokens_identity
 from cachepipe.teacher.run import store_assets
 
 log = logging.getLogger(__name__)
-RETOKENIZED_KEY = "retokenized"  # in an identity's `data`
 _COUNTED_TOKENS = 2**20  # of the sample on which the token map is counted
 _PART_BYTES = 2**22
 
@@ -65,7 +64,7 @@ def retokenize_cache(recipe: Recipe, manifest: str) -> dict[str, Any]:
     _say_what_is_lost(parent.plan.identity)
     deriver = Retokenizer(parent, identity, converter, _source_rows(parent, converter, settings))
     deriver.count_token_map()
-    summary = destination.write(identity, deriver)
+    summary = destination.write(identity, deriver, in_order=deriver.reads_stream)
     if deriver.source_rows:
         deriver.source_rows.corpus.remove_copies()
     _warn_of_teachers_markup(summary)

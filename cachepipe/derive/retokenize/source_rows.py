@@ -77,4 +77,6 @@ def _recorded_paths(parent: Ledger) -> list[str]:
         recorded = plan.provenance.get(f"source.{index}")
         has_moved_here = Path(name).exists() and not Path(recorded or name).exists()
         paths.append(name if has_moved_here or not recorded else recorded)
+        if "://" in paths[-1] or "::" in paths[-1]:  # a cache may be untrusted, and some protocols run programs
+            raise InputError(f"A URL is opened only if you give it, and the cache names {paths[-1]}")
     return paths
