@@ -78,6 +78,7 @@ class Metrics(Result):
     accuracy: float | None = None
     loss_tokens: int | None = None
     approximate: list[str] = []
+    retokenized: bool = False
 
 
 class HeldOutMetrics(Metrics):
