@@ -50,7 +50,7 @@ def make_cache(folder, pages, rows, **flags):
 
         return ScoredBatch([scored(each) for each in documents], 2**20)
 
-    with patch.object(TransformersScorer, "_score_batch", borrow):
+    with patch.object(TransformersScorer, "_score_window", borrow):
         cachepipe.build_cache(**job, out=folder / str(rows))
     return job
 
@@ -91,6 +91,7 @@ def speed(name, cache, job, benchmark, repeats):
         "select": selecting(),
         "select --max-length 256": selecting(max_length=256),
         "select --without": selecting(without=benchmark),
+        "tokenising": lambda: cachepipe.build_cache(**job | {"hidden": None}, tokens_only=True, out=out),
         "--reuse": lambda: cachepipe.build_cache(**job, reuse=cache, out=out),
         "--reuse --shuffle": lambda: cachepipe.build_cache(**job, reuse=cache, shuffle=True, out=out),
     }
@@ -102,7 +103,7 @@ def speed(name, cache, job, benchmark, repeats):
     print(f"{name}: {counts.tokens:,} tokens, {counts.shard_bytes / 1e6:,.0f} MB")
     for each, taken in seconds.items():
         harness.report(f"{name}: {each}, million tokens a second", [counts.tokens / 1e6 / value for value in taken])
-        for baseline in ("documents", "files") if each not in ("documents", "files") else ():
+        for baseline in ("documents", "files") if each not in ("documents", "files", "tokenising") else ():
             harness.report(f"{name}: {each} / copying {baseline}", harness.ratios(taken, seconds[baseline]), at_most=2)
 
 
@@ -134,8 +135,8 @@ def main():
     harness.describe(CPU)
     pages = [json.loads(line)["text"] for line in options.text.read_text().splitlines()]
     cases = {
-        "default": (pages, 10_000, {"unit_rows": 400}),
-        "with states": (pages, 1500, {"hidden": "final", "unit_rows": 40}),
+        "default": (pages, 3000, {"unit_rows": 400}),
+        "with states": (pages, 1000, {"hidden": "final", "unit_rows": 40}),
         "short documents": ([page[:40] for page in pages], 200_000, {"tokens_only": True, "unit_rows": 4096}),
     }
     for name, (texts, rows, flags) in cases.items():
