@@ -357,6 +357,42 @@ def test_sampled_replies_are_rendered_from_their_messages(job, model):
     assert ran["dropped"] == {"chat_without_messages": 1} and "only token ids" in ran.err
 
 
+def trimming(tokenizer):
+    tokenizer.chat_template = tokenizer.chat_template.replace("m.content", "m.content | trim")
+    return tokenizer
+
+
+def test_an_unfinished_reply_is_never_taught_to_end(job, model):
+    teachers, students = kinds.tokenizer("bytes"), kinds.tokenizer("metaspace")
+    messages = [{"role": "user", "content": "the cache"}]
+    prompt = teachers.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    replies = [teachers(text).input_ids for text in ("it is:\n\n", "it is:\n    ", "it is: ")]
+    rows = [
+        {
+            "input_ids": prompt + ids,
+            "loss_mask": [0] * len(prompt) + [1] * len(ids),
+            "finish_reason": "length",
+            "messages": [*messages, {"role": "assistant", "content": teachers.decode(ids)}],
+        }
+        for ids in (*replies, teachers("it is:🙂").input_ids[:-1])
+    ]
+    _, new, _ = job(rows, student=model("metaspace", trimming))
+    assert [learned_text(students, each) for each in cachepipe.open_cache(new)] == ["itis:"] * 4
+
+
+def with_reasoning(tokenizer):
+    thought = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ m.content }}", thought)
+    return tokenizer
+
+
+def test_learned_text_that_is_lost_gets_a_warning(job, model):
+    rows = chats(1)
+    rows[0]["messages"][1] |= {"reasoning_content": "a teacher reads", "content": "every token " * 9}
+    _, _, ran = job(rows, teacher=model("bytes", with_reasoning), flags={"max_length": 50})
+    assert "leaves out reasoning in 1" in ran.err and "1 of 1 documents were cut" in ran.err
+
+
 def test_rows_of_token_ids_keep_their_prompt_unlearned_and_their_ending(job):
     teachers, students = kinds.tokenizer("bytes"), kinds.tokenizer("metaspace")
     prompt, broken = teachers("the cache").input_ids, teachers("🙂").input_ids[:2]

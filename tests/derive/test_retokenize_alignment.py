@@ -89,6 +89,22 @@ def test_matching_blocks_are_equal_and_in_order_whatever_the_texts():
             ends = teacher + size, student + size
 
 
+@pytest.mark.parametrize("answer", ["Four.", "The answer is probably four, as two and two.", "ab ab " * 20 + "ab"])
+@pytest.mark.parametrize("endings", [("<|im_end|>", "</s>"), ("", ""), ("\n\n", ""), ("\n<|im_end|>", "</s>")])
+@pytest.mark.parametrize("reasons", [True, False])
+def test_an_answer_is_paired_with_the_answer_and_not_with_its_draft(answer, endings, reasons):
+    thought = f"<think>\nLet me see. {answer} Yes.\n</think>\n\n" * reasons
+    texts = {"bytes": thought + answer + endings[0], "prepend": answer + endings[1]}
+    old, new = (
+        SPELLINGS[kind].spell(np.array(tokenizer(kind)(text, add_special_tokens=False).input_ids))
+        for kind, text in texts.items()
+    )
+    found = align(old, new, is_turn=True)
+    places = np.flatnonzero((found.partners >= 0) & (found.spaces == 0))
+    shift = len(thought) - new.data.index(answer.encode())
+    assert len(places) > 2 and (old.edges[found.partners[places]] - new.edges[places] == shift).all()
+
+
 def test_the_map_follows_the_counts_and_falls_back_on_the_string():
     teacher, student = SPELLINGS["bytes"], SPELLINGS["metaspace"]
     old, new = teacher.vocabulary, student.vocabulary

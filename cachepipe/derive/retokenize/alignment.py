@@ -16,6 +16,8 @@ import numpy as np
 from cachepipe.derive.retokenize.spelling import SPACE, Ids, Spelled
 
 _ANCHOR_BYTES = 16  # this many equal bytes show where two texts agree again
+_GAP_BYTES = 8  # what each break in a match counts against it
+_CHANCE_BYTES = 2  # such as a space that a template puts before a reply, and that reasoning has there too
 _LARGEST_DIFF = 2**20  # the product of two lengths, up to which a stretch between anchors is compared word by word
 _WORD = re.compile(rb"\w+|[\xc0-\xf7][\x80-\xbf]*|.", re.DOTALL)
 
@@ -37,9 +39,9 @@ class Alignment:
     owners: Ids  # the teacher's token that holds its last byte or comes next, or T. It never falls.
 
 
-def align(teacher: Spelled, student: Spelled) -> Alignment:
+def align(teacher: Spelled, student: Spelled, *, is_turn: bool = False) -> Alignment:
     """Pair tokens that start at the same byte of the text that both have. No token gets two partners."""
-    blocks = list(matching_blocks(teacher.data, student.data))
+    blocks = list((_turn_blocks if is_turn else matching_blocks)(teacher.data, student.data))
     teacher_at, student_at = _tokens_by_start(teacher), _tokens_by_start(student)
     partners, spaces = np.full(len(student.is_added), -1), np.zeros(len(student.is_added), np.int64)
     is_taken = np.zeros(len(teacher.is_added), np.bool_)
@@ -75,6 +77,24 @@ def matching_blocks(teacher: bytes, student: bytes) -> Iterator[Block]:
         for block in _matching_words(teacher[at_teacher:to_teacher], student[at_student:to_student]):
             yield Block(at_teacher + block.teacher, at_student + block.student, block.size)
         at_teacher, at_student = to_teacher, to_student
+
+
+def _turn_blocks(teacher: bytes, student: bytes) -> list[Block]:
+    """Match two renderings of a turn from their ends, unless matching from their starts is clearly better.
+
+    One template may write reasoning that the other leaves out. That comes first, and often drafts the very answer.
+    """
+    forwards = list(matching_blocks(teacher, student))
+    backwards = [
+        Block(len(teacher) - each.teacher - each.size, len(student) - each.student - each.size, each.size)
+        for each in reversed(list(matching_blocks(teacher[::-1], student.lstrip()[::-1])))
+    ]
+    if backwards:  # leading white space is left out of the search, where it would favour a draft, and then added
+        first = backwards[0]
+        size = _common_length(teacher[: first.teacher][::-1], 0, student[: first.student][::-1], 0)
+        backwards[0] = Block(first.teacher - size, first.student - size, first.size + size)
+    ahead, behind = (sum(block.size - _GAP_BYTES for block in blocks) for blocks in (forwards, backwards))
+    return forwards if ahead > behind + _CHANCE_BYTES else backwards
 
 
 def _common_length(one: bytes, start: int, other: bytes, other_start: int) -> int:

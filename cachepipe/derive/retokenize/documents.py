@@ -76,6 +76,19 @@ class Side:
             return next(iter(learned[spelled.edges[:-1] >= end].tolist()), None)
         return None
 
+    @cached_property
+    def _closing_bytes(self) -> int:
+        """How many learned bytes the template writes after a last reply's text."""
+        for chat in self.reply_renderer.probe_chats()[:1]:
+            return len(self.spelling.spell(chat.input_ids[chat.loss_mask]).data.lower().rpartition(b"probe")[2])
+        return 0
+
+    def left_open(self, chat: Tokenized) -> Tokenized:
+        """Cut a chat before the tokens that close its last reply."""
+        spelled = self.spelling.spell(chat.input_ids[chat.loss_mask])
+        kept = int((spelled.edges[1:] <= len(spelled.data) - self._closing_bytes).sum())
+        return chat.cut(kept)
+
     def _renderer(self, learn: str) -> Renderer:
         """It renders chats whole, and drops none for its length."""
         whole = {"max_length": MAX_DOCUMENT_TOKENS, "min_loss_tokens": 1, "min_characters": 0, "append_eos": False}
@@ -194,7 +207,7 @@ class Converter:
             return [next(iter(students.dropped), "templates_keep_other_turns")] * len(cached)
         altered.update(students.altered.keys() - teachers.altered.keys())
         return [
-            self._turns(each, teachers.documents[number], students.documents[number], is_finished=True)
+            self._turns(each, teachers.documents[number], students.documents[number])
             for each, number in zip(cached, numbers, strict=True)
         ]
 
@@ -210,9 +223,10 @@ class Converter:
         altered.update(students.altered.keys())
         if not students.documents:
             return next(iter(students.dropped))
-        return self._turns(cached, whole, students.documents[0], is_finished=not tokens.unfinished)
+        rendered = self.student.left_open(students.documents[0]) if tokens.unfinished else students.documents[0]
+        return self._turns(cached, whole, rendered) if rendered.loss_mask.any() else "too_few_loss_tokens"
 
-    def _turns(self, cached: Tokenized, teachers: Tokenized, students: Tokenized, *, is_finished: bool) -> Aligned:
+    def _turns(self, cached: Tokenized, teachers: Tokenized, students: Tokenized) -> Aligned:
         """Align each learned turn of two renderings, and end the student's where the `cached` document ends."""
         teacher_turns, student_turns = _learned_runs(teachers), _learned_runs(students)
         if len(teacher_turns) != len(student_turns):  # one template joins messages that the other keeps apart
@@ -220,10 +234,10 @@ class Converter:
         ids = students.input_ids
         partners, spaces, owners = np.full(len(ids), -1), np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int64)
         for old, new in zip(teacher_turns, student_turns, strict=True):
-            found = align(self.teacher.spelling.spell(teachers.input_ids[old]), self.student.spelling.spell(ids[new]))
+            spelled = self.teacher.spelling.spell(teachers.input_ids[old]), self.student.spelling.spell(ids[new])
+            found = align(*spelled, is_turn=True)
             partners[new], spaces[new] = np.where(found.partners >= 0, old[found.partners], -1), found.spaces
-            is_open = not is_finished and old is teacher_turns[-1]  # then the student's end of turn has no owner
-            owners[new] = np.append(old, old[-1] + is_open)[found.owners]
+            owners[new] = old[found.owners.clip(max=len(old) - 1)]
         aligned = Aligned.of(cached, ids, students.loss_mask, partners, spaces)
         is_cached = students.loss_mask & (owners < len(cached.input_ids))
         is_whole = is_cached.sum() == students.loss_mask.sum()

@@ -18,6 +18,7 @@ from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.reader import Entry, UnitReader
 from cachepipe.cache.records import RETOKENIZED_KEY, SYSTEM_PROMPT_KEY, Counts, Identity, TargetsRecord
+from cachepipe.cache.row_warnings import cure_of, warn_of_rows
 from cachepipe.cache.sparse_codecs import MAX_ENTRIES
 from cachepipe.config.data import DataSettings, RenderSettings
 from cachepipe.config.recipe import Recipe, required
@@ -68,6 +69,7 @@ def retokenize_cache(recipe: Recipe, manifest: str) -> dict[str, Any]:
     if deriver.source_rows:
         deriver.source_rows.corpus.remove_copies()
     _warn_of_teachers_markup(summary)
+    _warn_of_lost_text(summary, parent.require_manifest().counts)
     return summary
 
 
@@ -303,6 +305,22 @@ def _warn_of_teachers_markup(summary: dict[str, Any]) -> None:
         log.warning("%d document(s) are chats that have only token ids, and were dropped. %s", count, advice)
     if count := summary["altered"].get(CONTROL_AS_TEXT):
         log.warning("%d text(s) have control tokens that the student lacks, and reads as plain text. %s", count, advice)
+
+
+def _warn_of_lost_text(summary: dict[str, Any], before: Counts) -> None:
+    """Say what the teacher's cache taught, and this one does not."""
+    altered, documents = Counter(summary["altered"]) - Counter(before.altered), before.documents
+    dropped = Counter(summary["dropped"]) - Counter(before.dropped) - Counter({NO_MESSAGES: documents})
+    if reasons := ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items()):
+        log.warning("Of %s documents, some were dropped (%s). %s", f"{documents:,}", reasons, cure_of(dropped))
+    if altered["cut"]:
+        log.warning(
+            "%s of %s documents were cut to the student's length, and their ends are not learned. Raise any "
+            "--max-length here, or make the teacher's cache with a lower one.",
+            *(f"{altered['cut']:,}", f"{documents:,}"),
+        )
+    left_out = {reason: count for reason, count in altered.items() if reason.startswith("template_drops_")}
+    warn_of_rows(Counts(rows=summary["rows"], altered=left_out))
 
 
 def _cannot_spell(name: str) -> InputError:
