@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from cachepipe.config.base import Section
 from cachepipe.config.data import DataSettings
 from cachepipe.config.draft import DraftSettings
+from cachepipe.config.prune import PruneSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.config.student import (
     LENGTHS,
@@ -43,6 +44,7 @@ class Recipe(Section):
     imports: ImportSettings = Field(default_factory=ImportSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
     student: StudentSettings = Field(default_factory=StudentSettings)
+    prune: PruneSettings = Field(default_factory=PruneSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     loss: LossSettings = Field(default_factory=LossSettings)
     draft: DraftSettings = Field(default_factory=DraftSettings)

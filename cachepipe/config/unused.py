@@ -25,6 +25,11 @@ READS = {
         *("teacher", "loss.temperature", "loss.beta", "loss.skew", "loss.skip_first", "eval.manifest"),
         *("train.manifests", "train.micro_batch_tokens", "train.seed"),
     ],
+    "prune": [
+        *(f"student.{key}" for key in ModelSettings.model_fields),
+        *("prune", "eval.max_tokens"),
+        *("train.manifests", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.seed"),
+    ],
     "export": ["export", "student.model", "student.trust_remote_code"],
     "sample": [*_STUDENT, *(f"teacher.{key}" for key in ENGINE_KEYS), "data", "sample", "train.seed"],
     "sample --teacher": ["teacher", "data", "sample"],

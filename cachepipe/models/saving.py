@@ -22,6 +22,28 @@ class BadExportError(CachepipeError):
     """What was written does not load, or is not the model that was trained."""
 
 
+def published_dtype(source: ModelSource) -> torch.dtype:
+    """Return the dtype that the model's config states. Models from before configs stated one are fp32."""
+    dtype: torch.dtype | None = source.config.dtype or source.config.get_text_config(decoder=True).dtype
+    return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def precise_parts(model: Model, dtype: torch.dtype) -> list[str]:
+    """Return the names of the parts, such as a router's bias, that the architecture keeps in fp32 beside `dtype`."""
+    only_in_fp16 = model._keep_in_fp32_modules if dtype == torch.float16 else None
+    return [*(model._keep_in_fp32_modules_strict or ()), *(only_in_fp16 or ())]
+
+
+def convert_weights_(model: Model, dtype: torch.dtype) -> None:
+    """Convert a model's parameters to the dtype in which it is to be saved, in place."""
+    precise = precise_parts(model, dtype)
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and not any(part in name for part in precise):
+            weight.data = weight.data.to(dtype)
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        config.dtype = dtype
+
+
 def save_tokenizer_files(tokenizer: Any, folder: Path) -> None:
     """Save a tokenizer beside a model, under the names that transformers 4 knows as well as 5."""
     tokenizer.save_pretrained(folder)

@@ -7,7 +7,8 @@ pass, which reads them all, one at a time. One process is enough for that: the o
 import copy
 import math
 import re
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -39,21 +40,20 @@ _OUTPUT_NORMS = (
 )
 
 
-def keep_layers(model: Model, layers: list[int], *, check: bool = True) -> Model:
+def keep_layers(model: Model, layers: list[int], *, check: bool = True, device: torch.device | None = None) -> Model:
     """Return a model with only these blocks, after checking that it equals `model` with the others skipped.
 
-    It shares its weights with `model`.
+    It shares its weights with `model`. If those are on a GPU, give it as `device`, for the new model's buffers.
     """
     _require_blocks(model, layers, "keep_layers")
     if layers != sorted(set(layers)):
         raise InputError("student.keep_layers: list each block once, in rising order.")
     pruned = _restack(model, layers)
+    if device is not None:
+        pruned.to(device)
     if not check:
         return pruned
-    with ExitStack() as hooks:
-        for index, block in enumerate(blocks(model)):
-            if index not in layers:
-                _skip(block, hooks)
+    with skipping(block for index, block in enumerate(blocks(model)) if index not in layers):
         expected = _probe_logits(model)
     if logit_error(_probe_logits(pruned), expected) > TOLERANCES["fp32"]:
         raise InputError(
@@ -63,8 +63,9 @@ def keep_layers(model: Model, layers: list[int], *, check: bool = True) -> Model
     return pruned
 
 
-def _skip(block: nn.Module, hooks: ExitStack) -> None:
-    """Make a block pass its input on unchanged, until `hooks` closes."""
+@contextmanager
+def skipping(skipped: Iterable[nn.Module]) -> Iterator[None]:
+    """Make these blocks pass their input on unchanged. They still run, since other blocks may use what they leave."""
     inputs: list[Tensor] = []
 
     def remember(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
@@ -73,8 +74,11 @@ def _skip(block: nn.Module, hooks: ExitStack) -> None:
     def pass_on(_: nn.Module, __: object, output: Any) -> Any:
         return inputs.pop() if torch.is_tensor(output) else (inputs.pop(), *output[1:])
 
-    hooks.enter_context(block.register_forward_pre_hook(remember, with_kwargs=True))
-    hooks.enter_context(block.register_forward_hook(pass_on))
+    with ExitStack() as hooks:
+        for block in skipped:
+            hooks.enter_context(block.register_forward_pre_hook(remember, with_kwargs=True))
+            hooks.enter_context(block.register_forward_hook(pass_on))
+        yield
 
 
 def grow(model: Model, depth: int, *, check: bool = True) -> Model:
