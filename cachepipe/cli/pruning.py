@@ -51,6 +51,6 @@ def describe_pruning(result: dict[str, Any]) -> str:
     before, after = result["eval_before"] or {}, result["eval_after"] or {}
     for name, label in METRIC_LABELS.items():
         if name in after:
-            texts = (metric_text(each, name) or "not finite" for each in (before | {"approximate": []}, after))
-            rows[f"held-out {label}"] = ", then ".join(texts)
+            texts = metric_text(before | {"approximate": []}, name), metric_text(after, name)
+            rows[f"held-out {label}"] = ", then ".join(text or "not finite" for text in texts)
     return table(rows | {"model": result["model"]})

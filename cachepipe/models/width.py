@@ -101,7 +101,7 @@ def narrow_config(model: Model, widths: Widths) -> Any:
     """Return the model's config with these widths, or refuse widths that transformers would not load."""
     config = copy.deepcopy(model.config)
     text = config.get_text_config(decoder=True)
-    head_dim = blocks(model)[0].self_attn.head_dim
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     if head_dim * widths.heads != widths.hidden_size:  # Qwen2's config has this key only where it is needed
         text.head_dim = head_dim
     text.intermediate_size, text.hidden_size = widths.mlp_size, widths.hidden_size
@@ -140,6 +140,7 @@ def narrow(model: Model, kept: KeptParts) -> Model:
         name = f"{names[norm]}.weight"
         weights[name] = _scaled(_select(weights[name], 0, channels), factor, offset=float(is_gemma))
 
+    block: Any
     for index, block in enumerate(blocks(model)):
         attention, mlp, neurons = block.self_attn, block.mlp, kept.neurons[index]
         queries, keys = (_head_rows(heads[index], attention.head_dim) for heads in (kept.heads, kv_heads))

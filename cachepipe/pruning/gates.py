@@ -43,7 +43,7 @@ class Gates:
     def for_tokens(self, like: Tensor) -> Tensor:
         """Return gates [..., count] for activations [..., width]. The backward pass adds to `fisher` through them."""
         gates = self.is_open.to(like.dtype).requires_grad_().expand(*like.shape[:-1], -1)
-        gates.register_hook(self._add_gradient)  # type: ignore[no-untyped-call]
+        gates.register_hook(self._add_gradient)
         return gates
 
     def _add_gradient(self, gradient: Tensor) -> None:
@@ -86,7 +86,7 @@ class GatedModel:
                     targets = draw_tokens(targets, [*seed, number], runner.options.device)
                 with runner.autocast():
                     loss = fused_loss(runner.final_states(batch), lm_head, [Term(targets)])[0]
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
 
     def shrink(self, target: Widths, share: float) -> None:
         """Close the lowest-scoring gates, until the widths have gone this share of the way to `target`."""

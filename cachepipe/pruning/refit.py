@@ -29,12 +29,12 @@ from cachepipe.pruning.runner import Runner
 
 # The ridge is this many times inputs / tokens, so that its pull stays the same as the tokens grow in number.
 _RIDGE = 1.0
-_GRAM_TOKENS = 4096  # in one product
+REFIT_PASSES = 2  # one of each model
 
 
 @dataclass
 class _Stream:
-    """A document's residual stream [1, T, H] in one model, and what each of the model's blocks is called with."""
+    """A micro-batch's residual stream [1, T, H] in one model, and what each of the model's blocks is called with."""
 
     states: Tensor
     block_arguments: list[dict[str, Any]]
@@ -44,7 +44,11 @@ class _Stream:
 def refit_(whole: Runner, pruned: Runner, layers: list[int], channels: list[int], excerpts: Sequence[Excerpt]) -> None:
     """Give `pruned` new output projections. `layers` and `channels` are those of `whole` that it has kept."""
     whole_blocks, device = blocks(whole.model), whole.options.device
-    whole_streams, streams = ([_begin(runner, each.input_ids) for each in excerpts] for runner in (whole, pruned))
+    is_packed = "padded" not in (whole.backbone.layout, pruned.backbone.layout)  # padding would enter the fit
+    documents = [each.input_ids for each in excerpts]
+    groups = whole.backbone.batches([len(ids) for ids in documents], whole.options.batch_tokens if is_packed else 1)
+    batches = [[documents[index] for index in group] for group in groups]
+    whole_streams, streams = ([_begin(runner, batch) for batch in batches] for runner in (whole, pruned))
     columns = torch.tensor(channels, device=device)
     scale = stream_scale(Widths.of(whole.model).hidden_size, len(channels))
     done = 0  # how many sublayers of the whole model its streams have been through
@@ -81,9 +85,6 @@ def refit_(whole: Runner, pruned: Runner, layers: list[int], channels: list[int]
         whole.options.advance(tokens * (position + 1) // len(layers) - tokens * position // len(layers))
 
 
-REFIT_PASSES = 2  # one of each model
-
-
 class LeastSquares:
     """Sums the normal equations of the weighted ridge regression above, in fp32."""
 
@@ -109,8 +110,8 @@ class LeastSquares:
         return correction.where((failed == 0) & correction.isfinite().all(), 0)
 
 
-def _begin(runner: Runner, input_ids: Tensor) -> _Stream:
-    """Embed a document, and note each block's mask and positions. The blocks themselves do not run."""
+def _begin(runner: Runner, documents: list[Tensor]) -> _Stream:
+    """Embed documents, and note each block's mask and positions. The blocks themselves do not run."""
     embedded: list[Tensor] = []
     arguments: list[dict[str, Any]] = []
 
@@ -123,7 +124,7 @@ def _begin(runner: Runner, input_ids: Tensor) -> _Stream:
         for block in blocks(runner.model):
             block.forward = note
             stack.callback(delattr, block, "forward")
-        runner.backbone.run([input_ids])
+        runner.backbone.run(documents)
     return _Stream(embedded[0], arguments)
 
 
