@@ -27,8 +27,9 @@ from cachepipe.models.width import Sublayer, Widths, stream_scale, sublayers
 from cachepipe.pruning.documents import Excerpt, count_tokens
 from cachepipe.pruning.runner import Runner
 
-# The ridge is this many times inputs / tokens, so that its pull stays the same as the tokens grow in number.
-_RIDGE = 1.0
+# The ridge is this many times inputs / tokens, so that its pull stays the same as the tokens grow in number. Most
+# of an error cannot be predicted from x, and a weak ridge fits that part too.
+_RIDGE = 8.0
 REFIT_PASSES = 2  # one of each model
 
 

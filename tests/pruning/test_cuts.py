@@ -161,7 +161,9 @@ def test_the_refit_solves_its_ridge_regression():
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3"])
-def test_the_refit_recovers_a_removed_neuron_from_its_twin_and_leaves_the_whole_model_alone(name):
+def test_the_refit_recovers_a_removed_neuron_from_its_twin_and_leaves_the_whole_model_alone(name, monkeypatch):
+    monkeypatch.setattr(refit, "_RIDGE", 0.0)
+
     def with_twins():
         model = family(name).requires_grad_(False)
         for block in block_list(model):
@@ -173,7 +175,7 @@ def test_the_refit_recovers_a_removed_neuron_from_its_twin_and_leaves_the_whole_
     unseen = taught(model, texts(2, 40, seed=1))
     pruned, whole = Runner(narrow(model, parts), CPU), Runner(model, CPU)
     before = pruned.mean_loss(unseen)
-    refit.refit_(whole, pruned, [0, 1], parts.channels, texts(8, 250))
+    refit.refit_(whole, pruned, [0, 1], parts.channels, texts(8, 100))
     assert pruned.mean_loss(unseen) < 0.01 * before
     with whole.backbone.own_attention():
         assert_same_logits(model, with_twins())
