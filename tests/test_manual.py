@@ -71,6 +71,7 @@ def test_each_recipe_runs(path, saved, workplace):
         r"/data/corpus/\*|corpus/\*\.parquet", lambda match: "chats" + ".jsonl" * ("parquet" in match[0]), text
     )
     text = re.sub(r"^(devices|devices_per_worker|device_memory|engine) = .*$", "", text, flags=re.M)  # GPUs or vLLM
+    text = re.sub(r"^mlp_size = .*$", "mlp_size = 40", text, flags=re.M)
     tiny.write_rows(workplace / "chats.jsonl", tiny.rows(8))
     (workplace / "pipelines").mkdir()
     (workplace / "pipelines" / path.name).write_text(text)

@@ -10,7 +10,7 @@ So it makes up for removed neurons and heads, for the removed blocks that follow
 left. The next norm sees only relative errors, so w = 1 / |the whole model's stream|^2. Without that, the few tokens
 with huge activations would decide the fit.
 
-Memory holds a few copies of the stream for the documents, and one G.
+Memory holds the documents' streams in both models, and x and G of one projection at a time.
 """
 
 from collections.abc import Sequence

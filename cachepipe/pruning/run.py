@@ -21,7 +21,7 @@ from cachepipe.models.loading import Model, ModelSource
 from cachepipe.models.outputs import TOLERANCES, plain_logits
 from cachepipe.models.saving import BadExportError, check_logits, complete_folder, convert_weights_, published_dtype
 from cachepipe.models.weight_files import save_model
-from cachepipe.models.width import KeptParts, Widths, is_llama_like, narrow
+from cachepipe.models.width import FAMILIES, KeptParts, Widths, is_llama_like, narrow
 from cachepipe.pruning.depth import choose_blocks, depth_passes
 from cachepipe.pruning.documents import Excerpt, Sample, count_tokens, held_out_documents, training_sample
 from cachepipe.pruning.folder import OutFolder
@@ -72,7 +72,7 @@ def prune_model(recipe: Recipe) -> dict[str, Any]:
     ledger.require_manifest()
     tokenizer = checked_tokenizer(source, [ledger])
     identity = {
-        "student": source.fingerprint,
+        "student": {"weights": source.fingerprint, "tokenizer": student.tokenizer, "dtype": student.dtype},
         "cache": ledger.plan.id,
         "prune": settings.model_dump(exclude={"out"}),
         "train": {"seed": recipe.train.seed},
@@ -85,6 +85,8 @@ def prune_model(recipe: Recipe) -> dict[str, Any]:
     sample = training_sample(ledger, budget, recipe.train.seed)
     held_out = held_out_documents(ledger, recipe.eval.max_tokens)
     refits = settings.refit and is_llama_like(source.meta_model)
+    if settings.refit and not refits:
+        log.info("There is no refit, which works only for %s.", FAMILIES)
     job = PruneJob(source, tokenizer, ledger, cut, refits, recipe.train.seed, sample, held_out, folder)
     batch_tokens = recipe.train.micro_batch_tokens or _BATCH_TOKENS[device.type]
     dtype = compute_dtype(student.dtype, device)
@@ -157,7 +159,7 @@ def _prune_into(tmp: Path, job: PruneJob, options: RunOptions) -> tuple[dict[str
     logits = _logits(pruned, probe)
     with pruned.backbone.own_attention():  # ours must not enter the config
         convert_weights_(pruned.model, published_dtype(job.source))
-        save_model(pruned.model.cpu(), tmp)
+        save_model(pruned.model, tmp)
         complete_folder(tmp, pruned.model, job.tokenizer, ())
     return result, probe, logits
 
