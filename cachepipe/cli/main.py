@@ -64,10 +64,10 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--out", default="runs/demo", show_default=True, metavar="DIR", help="Where the cache and the run go.")
+@click.option("--out", default="runs/demo", show_default=True, metavar="DIR", help="Where all that it makes goes.")
 @json_flag
 def demo(out: str, as_json: bool) -> None:
-    """Distil SmolLM2-135M into half of its layers, on Python's own help pages.
+    """Cut a student from SmolLM2-135M-Instruct and train it, on Python's own help pages.
 
     \b
     Example:
@@ -79,8 +79,17 @@ def demo(out: str, as_json: bool) -> None:
         result = run_demo(out)
     before, after = (result[key]["forward_kl"] for key in ("eval_before", "eval_after"))
     paths = {"student": result["model"], "the cache's page": result["cache_page"], "the run's page": result["report"]}
-    text = f"{caches.describe_cache(result['cache'])}\n\n{table(paths)}\n\n"
-    show(Outcome(result, f"{text}Held-out KL: {before:.3f} before, {after:.3f} after"), as_json=as_json)
+    parts = [caches.describe_cache(result["cache"]), table(paths)]
+    for each in result["answers"]:
+        answers = {"teacher": each["teacher"], "pruned": each["before"], "and trained": each["after"]}
+        parts.append(
+            f"{each['question']}\n" + table({f"  {who}": " ".join(text.split()) for who, text in answers.items()})
+        )
+    sizes = "Parameters: {parameters_before:,} in the teacher, {parameters:,} in the student".format(
+        **result["pruning"]
+    )
+    parts.append(f"{sizes}\nHeld-out KL: {before:.3f} before, {after:.3f} after")
+    show(Outcome(result, "\n\n".join(parts)), as_json=as_json)
 
 
 for command in (
