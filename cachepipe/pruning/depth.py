@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from cachepipe.errors import InputError
 from cachepipe.models import surgery
 from cachepipe.models.introspection import blocks
-from cachepipe.models.loading import Model
+from cachepipe.models.loading import Model, explain_model_errors
 from cachepipe.pruning.documents import Excerpt
 from cachepipe.pruning.runner import Runner
 
 _MEASURED_AGAIN = 5
+_RUINOUS_LOSS = 1e6  # stands for NaN and infinity, which cannot be subtracted and sorted
 
 
 def depth_passes(depth: int, layers: int) -> int:
@@ -45,7 +46,7 @@ def choose_blocks(whole: Runner, layers: int, excerpts: Sequence[Excerpt]) -> li
 def _loss_without(runner: Runner, position: int, excerpts: Sequence[Excerpt]) -> float:
     with surgery.skipping([blocks(runner.model)[position]]):
         loss = runner.mean_loss(excerpts)
-    return loss if math.isfinite(loss) else 1e30
+    return loss if math.isfinite(loss) else _RUINOUS_LOSS
 
 
 def _remove_first_possible(runner: Runner, kept: list[int], ranked: list[int]) -> tuple[int, Model]:
@@ -53,7 +54,7 @@ def _remove_first_possible(runner: Runner, kept: list[int], ranked: list[int]) -
     for removed in ranked:
         positions = [position for position, index in enumerate(kept) if index != removed]
         try:
-            with runner.backbone.own_attention():
+            with runner.backbone.own_attention(), explain_model_errors(runner.model.name_or_path, "lose this block"):
                 return removed, surgery.keep_layers(runner.model, positions, device=runner.options.device)
         except InputError:
             continue
