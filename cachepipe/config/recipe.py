@@ -14,6 +14,7 @@ from cachepipe.config.base import Section
 from cachepipe.config.data import DataSettings
 from cachepipe.config.derived import SelectSettings
 from cachepipe.config.draft import DraftSettings
+from cachepipe.config.prune import PruneSettings
 from cachepipe.config.retokenize import RetokenizeSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.config.student import (
@@ -47,6 +48,7 @@ class Recipe(Section):
     retokenize: RetokenizeSettings = Field(default_factory=RetokenizeSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
     student: StudentSettings = Field(default_factory=StudentSettings)
+    prune: PruneSettings = Field(default_factory=PruneSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     loss: LossSettings = Field(default_factory=LossSettings)
     draft: DraftSettings = Field(default_factory=DraftSettings)
