@@ -19,7 +19,7 @@ export DATA TEACHER OUT RECIPE TEXT CHATS
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
 
-demo: $(VENV)/.base ## Cache, inspect, train and evaluate, with real weights
+demo: $(VENV)/.base ## Cache, prune, train and evaluate, with real weights
 	@$(BIN)/cachepipe demo $${OUT:+--out "$$OUT"}
 
 cache: $(VENV)/.base ## Write a cache and publish its manifest: DATA=... [TEACHER=...] [OUT=...] [RECIPE=...] [ARGS=...]

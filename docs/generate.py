@@ -25,6 +25,7 @@ be written as `0,2,4`.
 | `select` | `select`, `storage` |
 | `retokenize` | `retokenize`, `storage` |
 | `import` | `imports`, `storage`, and the keys of `teacher`, `data` and `cache` that apply without a model |
+| `prune` | `prune`, `storage`, where and how to run `student`, and the cache, seed and memory settings of `train` |
 | `train` | `student`, `lora`, `loss`, `optimizer`, `train`, `eval`, `log`, `storage`, and the format in `export` |
 | `draft` | `draft`, `optimizer`, `train`, `eval`, `log`, `storage` |
 | `export` | `export`; `student.model`, if the student's files have moved |

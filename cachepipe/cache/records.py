@@ -157,6 +157,11 @@ class Identity(Record):
         origin = self.data.get(RETOKENIZED_KEY)
         return bool(self.teacher and isinstance(origin, dict) and origin.get("teacher") == self.teacher.fingerprint)
 
+    @property
+    def target_kind(self) -> str:
+        """What the targets can be trusted for: `targets.content`, or "projected"."""
+        return "projected" if self.is_projected else self.targets.content
+
     def compact_layers(self) -> list[str]:
         """Return the hidden layers whose codec needs the cache's channel statistics."""
         return [layer for layer, record in self.hidden.items() if record.codec in COMPACT_BITS]

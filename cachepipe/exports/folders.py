@@ -11,6 +11,7 @@ from cachepipe.config.student import StudentSettings
 from cachepipe.models.loading import Model
 from cachepipe.models.lora import base_weights, save_adapter
 from cachepipe.models.quantize import Codes
+from cachepipe.models.saving import precise_parts
 from cachepipe.models.surgery import rebuild
 from cachepipe.models.weight_files import save_pretrained
 
@@ -59,11 +60,7 @@ def _converted(
     config = copy.deepcopy(model.config)
     for part in (config, config.get_text_config(decoder=True)):
         part.dtype = DTYPES[dtype]
-    # Some architectures name the parts, such as a router's bias, that half precision would spoil.
-    precise = [
-        *(model._keep_in_fp32_modules_strict or ()),
-        *((model._keep_in_fp32_modules or ()) if dtype == "fp16" else ()),
-    ]
+    precise = precise_parts(model, DTYPES[dtype])
     by_address: dict[Any, Tensor] = {}  # tied weights stay one tensor
     converted = dict(as_they_are or {})
     for name, weight in weights.items():

@@ -12,11 +12,11 @@ from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.config.prune import DEFAULT_CPU_TOKENS, DEFAULT_GPU_TOKENS
 from cachepipe.config.recipe import Recipe, required
-from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import CachepipeError, InputError
 from cachepipe.logs import progress
 from cachepipe.models import surgery
 from cachepipe.models.devices import available_devices, compute_dtype, explain_out_of_memory
+from cachepipe.models.introspection import text_config
 from cachepipe.models.loading import Model, ModelSource
 from cachepipe.models.outputs import TOLERANCES, plain_logits
 from cachepipe.models.saving import BadExportError, check_logits, complete_folder, convert_weights_, published_dtype
@@ -30,6 +30,7 @@ from cachepipe.pruning.refit import REFIT_PASSES, refit_
 from cachepipe.pruning.runner import Runner, RunOptions
 from cachepipe.pruning.sizes import Cut, plan_cut
 from cachepipe.student.build import student_source
+from cachepipe.student.figures import approximation
 from cachepipe.student.tokenizer import checked_tokenizer
 
 log = logging.getLogger(__name__)
@@ -129,6 +130,7 @@ def _prune_into(tmp: Path, job: PruneJob, options: RunOptions) -> tuple[dict[str
         )
         parts = KeptParts(**chosen)
     pruned = _cut(whole, layers, parts)
+    _warn_of_broken_pattern(whole.model, layers)
 
     refit = None
     if job.refits:
@@ -185,14 +187,25 @@ def _evaluate(runner: Runner, job: PruneJob) -> dict[str, Any] | None:
     """Measure the held-out loss, under the names that `eval` gives it."""
     if not job.held_out:
         return None
-    targets = job.ledger.plan.identity.targets
-    name = "cross_entropy" if targets.kind == "none" else "forward_kl"
-    is_bound = name == "forward_kl" and targets.content not in DIVERGENCES[name].unbiased_on
+    kind = job.ledger.plan.identity.target_kind
+    name, notes = "cross_entropy" if kind == "none" else "forward_kl", approximation([kind])
     return {
         name: _finite(runner.mean_loss(job.held_out)),
         "loss_tokens": sum(len(each.positions) for each in job.held_out),
-        "approximate": [name] if is_bound else [],
+        **notes,
+        "approximate": [name] if name in notes["approximate"] else [],
     }
+
+
+def _warn_of_broken_pattern(whole: Model, layers: list[int]) -> None:
+    """Some engines take a block's kind from its number, and not from the config's list."""
+    kinds = getattr(text_config(whole), "layer_types", None)
+    if kinds and [kinds[index] for index in layers] != kinds[: len(layers)]:
+        log.warning(
+            "The kinds of the blocks that stay, such as sliding and full attention, no longer follow the model's "
+            "pattern. transformers reads them from layer_types. An engine that assumes the pattern, as llama.cpp may "
+            "for Gemma, would compute something else: for one, cut widths instead."
+        )
 
 
 def _state_limits(job: PruneJob) -> None:

@@ -14,12 +14,11 @@ from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.config.student import LossSettings
-from cachepipe.divergences import DIVERGENCES
 from cachepipe.errors import InputError
 from cachepipe.models.devices import available_devices, explain_out_of_memory
 from cachepipe.student.breakdown import GroupBy, breakdown, side_by_side
 from cachepipe.student.build import Student, StudentSpec, load_for_inference, student_source
-from cachepipe.student.figures import SUMS, DocumentSums, column, lower_bounds
+from cachepipe.student.figures import SUMS, DocumentSums, approximation, column
 from cachepipe.student.live_teacher import LiveTeacher, open_live_teacher
 from cachepipe.student.loss_spec import LossSpec, resolve_cached_loss
 from cachepipe.student.objective import DistillObjective
@@ -191,24 +190,16 @@ def _results(
 ) -> list[dict[str, Any]]:
     """Work out each student's figures, as JSON values."""
     sums = [each.sums for each in scores]
-    results = side_by_side(sums)
+    results, kinds = side_by_side(sums), [task.ledger.plan.identity.target_kind]
     for result in results:
-        result |= _approximation(task.ledger, live_teacher=live_teacher) | {"ranked_by": task.metric}
+        result |= approximation([] if live_teacher else kinds) | {"ranked_by": task.metric}
         result |= {"from_cache": None} if live_teacher else {}
     if cached := [each.from_cache for each in scores if each.from_cache is not None]:
         for result, own in zip(results, side_by_side(cached), strict=True):
-            result["from_cache"] = own | _approximation(task.ledger, live_teacher=False)
+            result["from_cache"] = own | approximation(kinds)
     if by:
         for result, own in zip(results, breakdown(sums, scores[0].sources, by, task.metric, most_groups), strict=True):
             result |= own
     for result, each in zip(results, scores, strict=True):
         result |= {"worst_documents": each.worst.as_json()} if task.worst_documents else {}
     return results
-
-
-def _approximation(ledger: Ledger, *, live_teacher: bool) -> dict[str, Any]:
-    """Say which figures are only approximate. `report.wording.approximate_note` puts that into words."""
-    identity = ledger.plan.identity
-    if identity.is_projected and not live_teacher:
-        return {"approximate": [*DIVERGENCES, "top1_agreement"], "retokenized": True}
-    return {"approximate": [] if live_teacher else lower_bounds([identity.targets.content])}

@@ -49,10 +49,12 @@ def means(sums: Mapping[str, float]) -> dict[str, float | None]:
     }
 
 
-def lower_bounds(target_kinds: Collection[str]) -> list[str]:
-    """Name the divergences of which targets of these kinds give only a lower bound."""
+def approximation(target_kinds: Collection[str]) -> dict[str, Any]:
+    """Name the figures that targets of these kinds only approximate: lower bounds, or all if they are `retokenized`."""
     kinds = set(target_kinds) - {"none"}
-    return [name for name, each in DIVERGENCES.items() if not kinds.issubset(each.unbiased_on)]
+    if "projected" in kinds:
+        return {"approximate": list(_AGAINST_TEACHER), "retokenized": True}
+    return {"approximate": [name for name, each in DIVERGENCES.items() if not kinds.issubset(each.unbiased_on)]}
 
 
 def column(sums: DocumentSums, name: str) -> NDArray[np.float64]:

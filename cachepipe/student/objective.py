@@ -29,7 +29,7 @@ from cachepipe.models.lora import set_lora_dropout
 from cachepipe.models.outputs import TOLERANCES, plain_logits
 from cachepipe.student.build import Student, build_student
 from cachepipe.student.export import check_student, write_student
-from cachepipe.student.figures import SUMS, lower_bounds, means
+from cachepipe.student.figures import SUMS, approximation, means
 from cachepipe.student.guesses import ScoredTokens, add_worst
 from cachepipe.student.loss_spec import LossSpec, distillation_term
 from cachepipe.targets import ExactTargets, LMHead, SparseTargets, Targets
@@ -191,12 +191,12 @@ class DistillObjective(Objective):
         return -targets.label_logprobs if targets.label_logprobs is not None and targets.temperature == 1 else math.nan
 
     def eval_metrics(self, sums: dict[str, float], target_kinds: Collection[str]) -> dict[str, Any]:
-        """Means for a loss token, in nats. `approximate` lists the divergences that are only lower bounds."""
+        """Means for a loss token, in nats. `approximate` lists those that the targets do not give exactly."""
         return {
             **means(sums),
             **({"loss": sums["loss"] / sums["loss_tokens"]} if self.best_metric == "loss" else {}),
             "loss_tokens": round(sums["loss_tokens"]),
-            "approximate": lower_bounds(target_kinds),
+            **approximation(target_kinds),
         }
 
     def generate_replies(self, documents: Sequence[Tokenized], max_new_tokens: int) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ from cachepipe.cache.records import Identity, Record, dump_record, load_record
 from cachepipe.durable import publish_folder, writing_folder
 from cachepipe.models.devices import DTYPE_NAMES, compute_dtype
 from cachepipe.models.loading import ModelSource
-from cachepipe.models.saving import save_tokenizer_files
+from cachepipe.models.saving import published_dtype, save_tokenizer_files
 from cachepipe.student.build import StudentSpec
 
 FOLDER, FILE = "provenance", "provenance.json"
@@ -75,6 +75,5 @@ def read_provenance(run: Path) -> Provenance | None:
 
 
 def _published_dtype(source: ModelSource) -> Literal["fp32", "bf16", "fp16"]:
-    """The dtype that the model's config states. Models from before configs stated one are fp32."""
-    dtype = source.config.dtype or source.config.get_text_config(decoder=True).dtype
+    dtype = published_dtype(source)
     return "bf16" if dtype == torch.bfloat16 else "fp16" if dtype == torch.float16 else "fp32"

@@ -33,7 +33,7 @@ class Example(NamedTuple):
 
     @property
     def target_kinds(self) -> list[str]:
-        return [entry.shard.identity.targets.content for entry in self.entries]
+        return [entry.shard.identity.target_kind for entry in self.entries]
 
 
 class ZippedCaches:

@@ -299,6 +299,10 @@ def test_chats_are_found_where_they_were_and_inspect_gives_the_aligned_share(job
     assert f"{ran['aligned_tokens'] / ran['loss_tokens']:.1%} of the learned" in run("inspect", new, json=False).out
     measured = run("eval", manifest=new, student=model("prepend"), split="all", json=False).out
     assert "(approximate: the cache is retokenized)" in measured.partition("forward KL")[2].splitlines()[0]
+    trained = run(
+        "train", manifest=new, student=model("prepend"), steps=1, out=tmp_path / "run", set={"eval.manifest": new}
+    )
+    assert trained["eval_after"]["retokenized"] and "forward_kl" in trained["eval_after"]["approximate"]
     run("cache", teacher=model("prepend"), like=new, out=tmp_path / "like")
     assert run("inspect", tmp_path / "like")["ok"]
     assert run("select", new, out=tmp_path / "copy")["aligned_tokens"] == ran["aligned_tokens"]
@@ -371,6 +375,7 @@ def test_an_unfinished_reply_is_never_taught_to_end(job, model):
         {
             "input_ids": prompt + ids,
             "loss_mask": [0] * len(prompt) + [1] * len(ids),
+            "origin": "x",
             "finish_reason": "length",
             "messages": [*messages, {"role": "assistant", "content": teachers.decode(ids)}],
         }

@@ -100,7 +100,7 @@ def test_an_answer_is_paired_with_the_answer_and_not_with_its_draft(answer, endi
         for kind, text in texts.items()
     )
     found = align(old, new, is_turn=True)
-    places = np.flatnonzero((found.partners >= 0) & (found.spaces == 0))
+    places = np.flatnonzero((found.partners >= 0) & (found.spaces == 0) & ~new.is_added)
     shift = len(thought) - new.data.index(answer.encode())
     assert len(places) > 2 and (old.edges[found.partners[places]] - new.edges[places] == shift).all()
 

@@ -60,6 +60,13 @@ def test_depth_works_where_keep_layers_does(kind, changes, job, saved):
     assert_same_logits(tiny.load(job["out"]), masked(whole, ran["kept_layers"]))
 
 
+@pytest.mark.parametrize("kept", [[0, 1], [0, 2]])
+def test_a_broken_pattern_of_blocks_gets_a_warning(kept, job, saved, monkeypatch):
+    monkeypatch.setattr("cachepipe.pruning.run.choose_blocks", lambda *_: kept)
+    ran = run("prune", layers=2, set=NO_REFIT, **job | {"student": saved("gemma2", num_hidden_layers=3)})
+    assert ("no longer follow" in ran.err) == (kept == [0, 2])
+
+
 @pytest.mark.parametrize(
     ("flags", "metric"),
     [
