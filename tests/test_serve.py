@@ -85,6 +85,7 @@ def test_a_token_guards_every_route_and_is_needed_beyond_loopback(cached, monkey
         assert inspected["ok"] and "open-sesame" not in inspected.out + inspected.err
 
 
+@pytest.mark.slow
 def test_the_status_follows_a_growing_cache(cached, tmp_path):
     growing, names, arrive = held_back(cached(), tmp_path, 1)
     with serving(growing) as (url, _):
@@ -107,6 +108,7 @@ def test_following_names_the_unit_that_never_came(cached, saved, tmp_path):
 
 
 @pytest.mark.parametrize("through_server", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_following_gives_the_weights_of_training_afterwards(through_server, cached, saved, tmp_path):
     """Through a server, that server is killed in mid-run and started again."""
     flags = {"student": saved(seed=1), "steps": 14, "batch_tokens": 100, "lr": 0.01, "set": {"train.shuffle_units": 1}}

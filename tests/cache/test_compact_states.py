@@ -71,6 +71,7 @@ def test_any_hidden_layer_may_be_compact(dtype, error, cached):
     assert run("inspect", compact)["ok"]
 
 
+@pytest.mark.slow
 def test_a_cache_for_a_draft_has_eagles_blocks_in_at_most_a_byte_a_channel(saved, tmp_path):
     teacher = saved(num_hidden_layers=10, hidden_size=576, initializer_range=0.05)
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(60))

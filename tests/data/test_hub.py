@@ -107,6 +107,7 @@ def test_a_resumed_stream_keeps_its_commit(served, saved, tmp_path, max_rows):
     assert run("inspect", tmp_path / "stream")["ok"]
 
 
+@pytest.mark.slow
 def test_each_node_can_finish_a_stream(served, saved, tmp_path, monkeypatch):
     flags = {"teacher": saved(), "tokens_only": True, "unit_rows": 40}
     run("cache", data=tmp_path / "first.jsonl", out=tmp_path / "file", **flags)
@@ -117,6 +118,7 @@ def test_each_node_can_finish_a_stream(served, saved, tmp_path, monkeypatch):
         assert without_locations(tmp_path / node) == without_locations(tmp_path / "file")
 
 
+@pytest.mark.slow
 def test_training_follows_a_stream_past_its_end(served, saved, tmp_path):
     from cachepipe.config.recipe import Recipe
     from cachepipe.teacher.run import build_cache

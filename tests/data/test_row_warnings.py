@@ -54,7 +54,7 @@ def test_empty_prompts_are_warned_of(cache):
 
 
 def test_reasoning_that_the_template_leaves_out_is_warned_of(cache):
-    assert "leaves out reasoning in 1 of 1 rows" in cache(INPUTS / "parts-with-value.jsonl").err
+    assert "leaves out reasoning in 1 of 1 row." in cache(INPUTS / "parts-with-value.jsonl").err
 
 
 def test_traces_that_lose_their_answers_are_warned_of_or_dropped(cache, tmp_path):

@@ -115,6 +115,7 @@ def test_a_budget_gives_an_even_sample_in_few_units_and_a_smaller_one_lies_insid
     assert "all of them are kept" in run("select", mixed, max_tokens="1B", out=tmp_path / "all").err
 
 
+@pytest.mark.slow
 def test_a_selection_trains_and_is_scored_again_and_sliced_again(cached, saved, tmp_path):
     run("select", cached(unit_rows=1), max_tokens=700, out=tmp_path / "part")
     run("cache", teacher=saved(seed=1), like=tmp_path / "part", out=tmp_path / "like")

@@ -27,6 +27,7 @@ def test_a_teacher_is_close_to_its_own_cache(saved, cached):
 
 
 @pytest.mark.parametrize("loss", ["jsd", "tvd", "skew_kl"])
+@pytest.mark.slow
 def test_a_new_cache_trains_as_an_exact_one_and_an_old_one_says_that_it_is_a_bound(loss, train, cached, tmp_path):
     caches = {"exact": cached(exact=True), "new": cached(), "old": cached(**FIRST), "bucket": cached(tail="bucket")}
     ran = {name: train(name, cache, loss=loss, steps=2, lr=0.01) for name, cache in caches.items()}
@@ -92,6 +93,7 @@ def test_several_passes_over_a_sample_name_a_better_setting(cache, flags, warns,
     assert ("--top-k 224 or --exact" in train("run", cached(**cache), **flags).err) == warns
 
 
+@pytest.mark.slow
 def test_several_epochs_raise_the_tail_weight_and_a_run_keeps_its_own(train, cached, tmp_path):
     def used(name, cache=None, **flags):
         train(name, cache or cached(top_k=16), **flags)

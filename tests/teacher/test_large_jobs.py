@@ -22,6 +22,7 @@ def token_rows(path, documents):
 
 
 @pytest.mark.parametrize(("budget", "error"), [(500, 0.05), (20_000, 0.01), (60_000, 0.03)])
+@pytest.mark.slow
 def test_a_budget_of_tokens_becomes_rows_although_later_rows_are_longer(budget, error, saved, tmp_path):
     rng = random.Random(0)
     data = token_rows(tmp_path / "rows.jsonl", [[5] * rng.randint(2, 8 + row // 250) for row in range(8000)])

@@ -63,6 +63,7 @@ def test_a_grown_cache_is_a_fresh_one_with_the_old_targets(kind, cached, saved, 
             assert (grown.hidden[layer] - states).norm() < (0.6 if kind == "bucket" else 0.03) * states.norm()
 
 
+@pytest.mark.slow
 def test_new_states_share_the_old_statistics_so_that_a_draft_trains(cached, saved, data, more, tmp_path):
     old = cached(**KINDS["bucket"])
     job = {"teacher": saved(), "data": [data, more], **KINDS["bucket"]}
