@@ -221,6 +221,12 @@ def test_short_questions_are_warned_of_and_a_templates_text_for_tools_is_no_matc
     assert result["documents"] == 1 and "1 of them begin with" in result.err
 
 
+def test_a_benchmarks_column_without_a_name_gets_a_warning(mixed, tmp_path):
+    (tmp_path / "b.csv").write_text("A title,\nquestion,answer\nWhat is 2+2?,Four\n")
+    flags = {"source": "web/a.jsonl:1", "without": tmp_path / "b.csv", "out": tmp_path / "clean"}
+    assert "column without a name" in run("select", mixed, **flags).err
+
+
 def test_mistakes_are_named_and_nothing_is_written(mixed, tmp_path, monkeypatch):
     (tmp_path / "marks.txt").write_text("?!\n")
     (tmp_path / "broken.jsonl").write_text('{"text": "a"}\n{"text": \n')

@@ -11,7 +11,7 @@ import torch
 import cachepipe
 from tests import tiny
 from tests.commands import finish, run, wait_until
-from tests.engines.engines import start_with_vllm
+from tests.engines.engines import ON_A_CPU, start_with_vllm
 from tests.engines.teachers import PROMPTS, SMOLLM, TEACHERS, assert_greedy, assert_is_the_teachers
 
 pytestmark = pytest.mark.engines
@@ -83,6 +83,21 @@ def test_a_killed_run_leaves_no_engine_behind_and_resumes(saved, tmp_path):
     assert [each.source for each in cachepipe.open_cache(out)] == [f"rows.jsonl:{n + 1}" for n in range(400)]
     assert_is_the_teachers(out, teacher, "llama")
     assert "teacher.engine was" in run("cache", code=2, **job).err
+
+
+def test_a_script_without_a_main_guard_makes_a_cache_and_grows_it(saved, data, tmp_path):
+    teacher, script = saved(**TEACHERS["llama"]), tmp_path / "script.py"
+    script.write_text(f"""
+import cachepipe
+print("started")
+job = dict(teacher={str(teacher)!r}, data={str(data)!r}, engine="vllm", unit_rows=4)
+job["settings"] = {{"teacher.vllm": {ON_A_CPU!r}}}
+old = cachepipe.build_cache(**job, max_rows=10, out={str(tmp_path / "old")!r})
+print("reused", cachepipe.build_cache(**job, shuffle=True, reuse=old, out={str(tmp_path / "new")!r}).reused_documents)
+""")
+    ran = finish(start_with_vllm("cache", script=[script], variables=OWN_PROCESS))
+    assert ran.out.count("started") == 1 and "reused 10" in ran.out
+    assert_is_the_teachers(tmp_path / "new", teacher, "llama")
 
 
 def test_greedy_replies_are_the_models_own(saved, tmp_path):

@@ -1,5 +1,6 @@
 """Read the text of each row of a file, whatever its fields are called. A benchmark's rows need no known shape."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,12 +9,13 @@ from typing import Any
 from cachepipe.config.data import FieldNames, SourceSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.data.reading.files import find_files
-from cachepipe.data.reading.raw_rows import BadRowError
+from cachepipe.data.reading.raw_rows import BadRowError, RowWithUnnamedCells
 from cachepipe.data.reading.shapes import read_content
 from cachepipe.data.reading.sources import format_of, read_with_retries
 from cachepipe.data.rows import Chat, Content, Text
 from cachepipe.errors import InputError
 
+log = logging.getLogger(__name__)
 _LISTS_OF_ROWS = ("examples", "data", "rows", "questions", "instances")
 _NOT_TEXT = ("id", "idx", "role", "from", "type")  # keys whose values say what a thing is, and are not its text
 
@@ -32,11 +34,15 @@ def read_passages(path: str, storage: StorageSettings) -> Iterator[Passage]:
     source = SourceSettings(path=path)
     for file in find_files(source, storage):
         cells_are_text = format_of(file, source) in ("csv", "tsv")
+        has_unnamed_cells = False
         for number, raw_row in read_with_retries(file, source, first_rules=False):
             location = f"{file.location}:{number}"
             if isinstance(raw_row, BadRowError):
                 raise InputError(f"{location}: {raw_row}.")
+            has_unnamed_cells |= isinstance(raw_row, RowWithUnnamedCells)
             yield from _passages(raw_row, location, cells_are_text=cells_are_text)
+        if has_unnamed_cells:
+            log.warning("%s has a filled column without a name, which is not read. Name it on line 1.", file.location)
 
 
 def _passages(raw_row: dict[str, Any], location: str, *, cells_are_text: bool) -> Iterator[Passage]:
