@@ -236,6 +236,11 @@ class Counts(Record):
                     sums[name] += value
         return cls.model_validate(sums)
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether some document leaves more than its first token unlearned."""
+        return self.tokens - self.loss_tokens > self.documents
+
     def summary(self) -> dict[str, Any]:
         """Return the counts and the means derived from them, as the commands report them."""
         fields = self.model_dump(exclude={"head_mass_millionths"})

@@ -103,9 +103,10 @@ def inspect(recipe: "Recipe", manifest: str, quick: bool, number: int | None, ht
     """
     from cachepipe.cache.verify import verify_named
 
-    # Guard against overwriting another kind of file, and against a flag that was taken for the file's name.
-    if html and (html.exists() or html.name.startswith("-")) and html.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--html {html}: give a file name that ends in .html.")
+    if html:
+        from cachepipe.report.page import check_page_name
+
+        check_page_name(html)
     findings = verify_named(manifest, recipe.storage, quick=quick)
     result = findings.summary()
     text = describe_cache(result)

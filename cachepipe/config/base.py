@@ -36,6 +36,11 @@ class Section(BaseModel):
                 raise ValueError(f"{name} has no effect {because}; leave one of them out")
 
 
+def one_or_many(value: object) -> object:
+    """Turn a single text into a list of one, without splitting it at commas."""
+    return [value] if isinstance(value, str) else value
+
+
 def _as_list(value: object) -> object:
     """Turn "a,b" or a single number into a list. Any other value is left for pydantic to check."""
     if isinstance(value, str):

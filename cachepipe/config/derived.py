@@ -4,13 +4,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, ByteSize, Field
 
-from cachepipe.config.base import Section, TokenCount
+from cachepipe.config.base import Section, TokenCount, one_or_many
 from cachepipe.config.teacher import Seed
 
-OneOrMany = Annotated[
-    list[Annotated[str, Field(min_length=1)]],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+OneOrMany = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(one_or_many)]
 
 
 class DerivedSettings(Section):

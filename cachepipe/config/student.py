@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
-from cachepipe.config.base import Names, Numbers, Section, TokenCount
+from cachepipe.config.base import Names, Numbers, Section, TokenCount, one_or_many
 from cachepipe.config.teacher import ModelSettings, Seed
 from cachepipe.divergences import DivergenceName
 
@@ -144,10 +144,6 @@ class OptimizerSettings(Section):
         return self
 
 
-def _one_or_many(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _split_commas(value: object) -> object:
     return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int | float) else value
 
@@ -155,7 +151,7 @@ def _split_commas(value: object) -> object:
 class TrainSettings(Section):
     """The run."""
 
-    manifests: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(default=[])
+    manifests: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default=[])
     """The caches to train from: manifest files, folders or URLs."""
     combine: Literal["join", "mix"] | None = None
     """`join`: several teachers on the same documents. `mix`: caches of different data, interleaved."""
@@ -199,7 +195,7 @@ class TrainSettings(Section):
     """Start while the teacher is still writing. Needs `steps` or `max_tokens`."""
     follow_timeout: float = Field(default=3600, gt=0)
     """Seconds to wait for one unit."""
-    skip_documents: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(default=[])
+    skip_documents: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default=[])
     """Documents not to train on, named as messages name them, such as `chats.jsonl:12`."""
     skip_steps: Numbers = Field(default=[])
     """Steps, counted from 1, whose documents are passed over without an update."""

@@ -21,8 +21,8 @@ from cachepipe.config.derived import DerivedSettings
 from cachepipe.config.recipe import required
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.documents import Document
-from cachepipe.errors import CachepipeError, InputError
-from cachepipe.logs import progress, size_text
+from cachepipe.errors import InputError
+from cachepipe.logs import progress
 from cachepipe.processes import run_workers
 from cachepipe.signals import StoppedError, deferring_signals, stop_requested
 from cachepipe.teacher.run import finalize, refuse_damage
@@ -134,10 +134,7 @@ class Destination:
 
     def _require_room(self, needed: float) -> None:
         if isinstance(self.store, LocalStore) and needed > (free := self.store.free_bytes()):
-            raise CachepipeError(
-                f"The cache needs about {size_text(needed)} more, and {self.store.location} has only "
-                f"{size_text(free)} of free space. Make room, or choose another --out."
-            )
+            raise self.store.no_room(needed, free, "Make room, or choose another --out.")
 
     def _summary(self, ledger: Ledger) -> dict[str, Any]:
         return finalize(ledger, CacheSettings(publish=self.settings.publish))

@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from cachepipe.durable import replace_text
-from cachepipe.errors import InputError
 from cachepipe.report.comparison import error_note, figure_lines, group_lines, measured_on, students_of, verdicts
-from cachepipe.report.page import columns, page, table, tag
+from cachepipe.report.page import check_page_name, columns, page, table, tag
 from cachepipe.report.wording import METRIC_LABELS
 from cachepipe.report.worst import worst_sections
 
@@ -14,9 +13,8 @@ PAGE_GROUPS = 50
 
 
 def prepare_page(path: Path) -> None:
-    """Make the page's folder. Refuses another kind of file, and a flag that was taken for a file's name."""
-    if (path.exists() or path.name.startswith("-")) and path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--html {path}: give a file name that ends in .html.")
+    """Check the page's name, and make its folder."""
+    check_page_name(path)
     path.parent.mkdir(parents=True, exist_ok=True)
 
 

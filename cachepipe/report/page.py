@@ -4,9 +4,11 @@ Pages show text from users' data. So they have no script, and every value is esc
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from markupsafe import Markup
 
+from cachepipe.errors import InputError
 from cachepipe.logs import printable
 
 _FRAME = Markup("""<!doctype html>
@@ -104,3 +106,9 @@ def table(rows: Mapping[str, object], header: Iterable[str] = ()) -> Markup:
             values = value if isinstance(value, tuple) else (value,)
             lines.append(tag("tr", tag("th", name), *(tag("td", each) for each in values)))
     return tag("table", *lines)
+
+
+def check_page_name(path: Path) -> None:
+    """Refuse to overwrite another kind of file, and a flag that was taken for the file's name."""
+    if (path.exists() or path.name.startswith("-")) and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html {path}: give a file name that ends in .html.")

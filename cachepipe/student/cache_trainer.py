@@ -160,8 +160,7 @@ class CacheTrainer(Trainer):
                 continue
             cached, size = read_tokenizer(ledger).get_vocab(), identity.targets.vocab_size
             require_same_ids(cached, tokenizer.get_vocab(), vocab_size=size, name=name, role="student")
-            has_prompts = counts.tokens - counts.loss_tokens > counts.documents
-            if has_prompts and identity.template not in (None, template_fingerprint(tokenizer)):
+            if counts.has_prompts and identity.template not in (None, template_fingerprint(tokenizer)):
                 log.warning(
                     "The cache's chats are in the template of %s. Save that with the student.", identity.tokenizer.name
                 )

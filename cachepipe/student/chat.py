@@ -42,7 +42,7 @@ def cached_chat_format(ledger: Ledger, own_tokenizer: Any) -> ChatFormat:
         tokenizer = copy.deepcopy(own_tokenizer)
         tokenizer.chat_template = None
     counts = ledger.manifest and ledger.manifest.counts
-    has_prompts = not counts or counts.tokens - counts.loss_tokens > counts.documents
+    has_prompts = not counts or counts.has_prompts
     if has_prompts or identity.data.get("learn") == "everything":
         dataset = ZippedCaches.of(ledger, by_ranges=bool(identity.states()))
         examples = dataset.in_production_order(held_out=None, units=None if counts else 1)

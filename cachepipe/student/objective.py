@@ -97,7 +97,8 @@ class DistillObjective(Objective):
             spec = self.loss_specs[teacher.cache]
             if teacher.targets is not None and ce_weight < 1:
                 weight = (1 - ce_weight) * spec.weight * spec.temperature**2
-                terms.append(self._term(self._on_device(teacher.targets), settings.divergence, weight))
+                targets = self._on_device(teacher.targets)
+                terms.append(distillation_term(targets, self.settings, settings.divergence, weight))
                 teacher_weights.append(spec.weight)
         if ce_weight:
             terms.append(Term(move(group.labels, self.device), ce_weight))
@@ -120,9 +121,6 @@ class DistillObjective(Objective):
         for name, (total, applies) in parts.items():
             sums |= {name: total, name + TOKENS: zero + applies * len(group.labels)}
         return sums
-
-    def _term(self, targets: Targets, divergence: str, weight: float = 1.0) -> Term:
-        return distillation_term(targets, self.settings, divergence, weight)
 
     def _ce_weight(self, group: LossGroup) -> float:
         """The share of cross-entropy. On the student's own replies it would only reinforce what they already are."""
@@ -163,7 +161,7 @@ class DistillObjective(Objective):
         """Each loss token's part [N] of each of `SUMS`. Several teachers are averaged by their weights."""
         values = {name: torch.zeros(len(hidden), dtype=torch.float64, device=self.device) for name in SUMS}
         pairs = [(cache, name) for cache in targets for name in DIVERGENCES]
-        terms = [self._term(targets[cache], name) for cache, name in pairs]
+        terms = [distillation_term(targets[cache], self.settings, name) for cache, name in pairs]
         terms.append(Term(labels := move(group.labels, self.device)))
         losses, agreements = evaluate_terms(hidden, lm_head, terms)
         ce_weight = self._ce_weight(group) if self.best_metric == "loss" else 1.0

@@ -11,8 +11,6 @@ import torch
 from cachepipe.cache.builder import ROW_OVERHEAD, ShardBuilder, shard_overhead, state_bytes
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.documents import Tokenized
-from cachepipe.errors import CachepipeError
-from cachepipe.logs import size_text
 from cachepipe.teacher.job import CacheJob, kept_sample, starts_of
 from cachepipe.teacher.units import row_counts
 
@@ -105,7 +103,4 @@ def require_room(job: CacheJob, left: float) -> None:
     gc.collect()
     torch.cuda.empty_cache()  # or this process would keep a teacher's worth of the GPU from its workers
     if needed > free:
-        raise CachepipeError(
-            f"The cache needs about {size_text(needed)} more, and {job.store.location} has only {size_text(free)} of "
-            "free space. Make room, choose another --out, or store less with --max-rows."
-        )
+        raise job.store.no_room(needed, free, "Make room, choose another --out, or store less with --max-rows.")

@@ -12,7 +12,8 @@ from cachepipe.cache.records import MAX_RECORD_BYTES, damaged
 from cachepipe.cache.store.base import FIRST_CONTACT_SECONDS, Listed, Store, unique_suffix
 from cachepipe.config.storage import StorageSettings
 from cachepipe.durable import sync
-from cachepipe.errors import InputError
+from cachepipe.errors import CachepipeError, InputError
+from cachepipe.logs import size_text
 from cachepipe.retries import StoreError, with_retries
 
 Result = TypeVar("Result")
@@ -103,6 +104,13 @@ class LocalStore(Store):
     def free_bytes(self) -> int:
         """Return the free space of the disk that holds the folder, or will hold it."""
         return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
+
+    def no_room(self, needed: float, free: int, advice: str) -> CachepipeError:
+        """Return the error for a cache that needs more bytes than are free."""
+        return CachepipeError(
+            f"The cache needs about {size_text(needed)} more, and {self.location} has only {size_text(free)} of "
+            f"free space. {advice}"
+        )
 
     def _write_record(self, name: str, data: bytes, put: Callable[[Path, Path], Result]) -> Result:
         """Write `data` to a temporary file, check its size, and give it its name with `put(tmp, path)`."""

@@ -124,7 +124,7 @@ class Retokenizer:
             self.token_map.count(*np.concatenate(pairs, 1))
         if tokens >= _COUNTED_TOKENS and self.source_rows:
             commits = filter(None, map(self.parent.wait_for_commit, order))
-            if first := next((commit for commit in commits if _has_prompts(commit.counts)), None):
+            if first := next((commit for commit in commits if commit.counts.has_prompts), None):
                 list(self._aligned(first.unit))
 
     def parts(self, unit: int) -> Iterator[Part]:
@@ -276,17 +276,12 @@ def _own_length(identity: Identity) -> int:
 def _source_rows(parent: Ledger, converter: Converter, settings: RetokenizeSettings) -> SourceRows | None:
     """Open the cache's sources, if it may hold chats that have to be rendered again."""
     identity = parent.plan.identity
-    has_prompts = _has_prompts(parent.require_manifest().counts) or converter.teacher.settings.learn == "everything"
+    has_prompts = parent.require_manifest().counts.has_prompts or converter.teacher.settings.learn == "everything"
     if has_prompts and (identity.template or settings.data) and not _only_renumbers(parent, converter):
         return SourceRows(parent, settings.data)
     if settings.data:
         log.info("--data is not read, since the cache has no chats that must be rendered again.")
     return None
-
-
-def _has_prompts(counts: Counts) -> bool:
-    """Whether some document leaves more than its first token unlearned."""
-    return counts.tokens - counts.loss_tokens > counts.documents
 
 
 def _say_what_is_lost(parent: Identity) -> None:
