@@ -26,7 +26,7 @@ CE_WEIGHT = 0.5  # `benchmarks.tasks` compares this with 0 and 1
 # A small data set is repeated until the student has seen this many documents, in this many steps.
 _ENOUGH_DOCUMENTS, _MOST_EPOCHS, _ENOUGH_STEPS, _SMALLEST_BATCH = 768, 5, 64, 256
 _TIMED_PROMPTS, _TIMED_TOKENS = 6, 128
-_SPEED_ONLY = ("teacher.batch_tokens", "teacher.fused_blocks", "student.fused_blocks")  # that not every step has
+_SPEED_ONLY = ("teacher.batch_tokens", "teacher.fused_blocks")  # that not every step has
 _RENDERING = ("data.chat_template", "data.template_kwargs", "data.max_length")
 _CONTEXT = ("data.teacher_context_field", "data.teacher_only_system")
 _FILTERS = ("data.min_loss_tokens", "data.when_too_long")

@@ -6,6 +6,7 @@ vllm_taps.py        runs inside vLLM's workers, and returns the states of chosen
 vllm_middleware.py  runs inside a vLLM pooling server, and lets it read its prefix cache
 prefix_cache.py     chooses how each text uses vLLM's prefix cache
 server.py           a vLLM or SGLang server
+chat_server.py      an OpenAI-compatible chat endpoint, which gives only text
 connection.py       HTTP requests to a server
 logprobs.py         converts top-k log-probabilities to targets
 long_rope.py        which LongRoPE factors an engine uses

@@ -11,6 +11,8 @@ from cachepipe.core.grammar import Constraint
 from cachepipe.core.prefixes import Ids
 from cachepipe.errors import CachepipeError
 
+TOKEN_SERVERS = frozenset({"vllm", "sglang"})  # the servers that take token ids, and not only messages
+
 
 class EngineError(CachepipeError):
     """An engine refused a request, or its answer cannot be right."""

@@ -10,12 +10,11 @@ from urllib.parse import urlsplit
 
 from cachepipe.config.teacher import TeacherSettings
 from cachepipe.data import Chat, Message, chat_fields, read_reply_message
-from cachepipe.engines.base import EngineError
+from cachepipe.engines.base import TOKEN_SERVERS, EngineError
 from cachepipe.engines.connection import Connection, RefusedError, wait_for_answer
 from cachepipe.errors import InputError, first_line
 from cachepipe.runtime.background import DaemonPool
 
-TOKEN_SERVERS = frozenset({"vllm", "sglang"})  # which also take token ids
 # These servers fill in what a request leaves out from their own defaults. Others refuse keys that they do not know.
 _NO_OTHER_RULES: dict[str, dict[str, float]] = {
     **{kind: {"top_k": -1, "min_p": 0, "repetition_penalty": 1} for kind in TOKEN_SERVERS},

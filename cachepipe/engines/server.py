@@ -16,7 +16,7 @@ import torch
 
 from cachepipe.config.teacher import TeacherSettings
 from cachepipe.core.prefixes import Ids
-from cachepipe.engines.base import EngineError, Sampling, States, checked_reply, require_echo
+from cachepipe.engines.base import TOKEN_SERVERS, EngineError, Sampling, States, checked_reply, require_echo
 from cachepipe.engines.connection import Answer, Connection, RefusedError, wait_for_answer
 from cachepipe.engines.logprobs import Capture, sglang_capture, vllm_capture
 from cachepipe.engines.long_rope import cure_for_length, original_length, vllm_rope_factors
@@ -177,7 +177,7 @@ class Server:
     def _look_up(self, request: Callable[[str], Answer]) -> ServedModel:
         with self._readable():
             cards = json.loads(request("/v1/models")[1])["data"]
-            if other := {str(card.get("owned_by")) for card in cards} - {"vllm", "sglang"}:
+            if other := {str(card.get("owned_by")) for card in cards} - TOKEN_SERVERS:
                 raise InputError(
                     f"{self.name} is run by {min(other)!r:.40}. Give one of vLLM or SGLang.",
                     "Other servers give only text, which `cachepipe sample --teacher` can write.",

@@ -19,8 +19,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from cachepipe.core.significance import standard_error
 from cachepipe.results.models import Group, MetricsWithErrors
-from cachepipe.student.clusters import Clusters, standard_error
+from cachepipe.student.clusters import Clusters
 from cachepipe.student.metrics import PERPLEXITIES, SUMS, means
 from cachepipe.training.run_folder.metrics import finite_or_none
 

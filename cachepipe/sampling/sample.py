@@ -173,12 +173,6 @@ def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> S
         return _sample_tokens(recipe, teacher_source(recipe.teacher, recipe.storage), output, begun)
 
 
-def wrote_text_only(out: str | Path) -> bool:
-    """Whether `sample` wrote this file through a chat endpoint, so that it has no token ids and no teacher to score."""
-    state = SampleOutput(Path(out)).state()
-    return bool(state and _TEXT_KEY in state.identity)
-
-
 def _plan(recipe: Recipe, data: DataSettings, output: SampleOutput, begun: Identity, *, is_teacher: bool) -> _Plan:
     """Open the data, and work out its part of the identity. Earlier work keeps the rules it was started with."""
     rule = read_rule(recipe.sample)

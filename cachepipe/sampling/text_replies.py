@@ -25,7 +25,8 @@ from cachepipe.data import (
     count_unread,
     ending_of,
 )
-from cachepipe.engines.chat_server import TOKEN_SERVERS, ChatReply, ChatSampling, ChatServer, list_models
+from cachepipe.engines.base import TOKEN_SERVERS
+from cachepipe.engines.chat_server import ChatReply, ChatSampling, ChatServer, list_models
 from cachepipe.engines.connection import Connection, RefusedError
 from cachepipe.errors import InputError
 from cachepipe.models.loading import teacher_source

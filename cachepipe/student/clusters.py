@@ -1,6 +1,5 @@
 """Group related documents into clusters, which a standard error treats as independent."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,11 +27,3 @@ def clusters_of(rows: Clusters, prompt_hashes: Sequence[Sequence[int]]) -> Clust
     if len(own) >= FEWEST_COMMON_ROWS and (own == own[0]).all():
         return rows
     return np.where(own, own, distinct)[row_of]
-
-
-def standard_error(influence: NDArray[np.float64]) -> float | None:
-    """Return the standard error of an estimate, given each cluster's influence on it. One cluster gives None."""
-    count = len(influence)
-    if count < 2:
-        return None
-    return float(np.hypot.reduce(influence)) * math.sqrt(count / (count - 1))  # a perplexity's square may overflow

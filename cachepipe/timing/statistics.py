@@ -24,6 +24,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from cachepipe.core.significance import standard_error
 from cachepipe.core.student_t import t_quantile
 from cachepipe.results.comparing import Speedup, Spread, Verdict
 from cachepipe.timing.timer import Measurement
@@ -80,5 +81,6 @@ def speedup(speed: Speed, baseline: Speed, concurrency: int) -> Speedup:
 
 
 def _margin(influences: NDArray[np.float64]) -> float:
-    count = len(influences)
-    return t_quantile(count - 1) * math.sqrt(count / (count - 1) * np.square(influences).sum())
+    error = standard_error(influences)
+    assert error is not None  # there are at least two repeats, and two groups of prompts
+    return t_quantile(len(influences) - 1) * error

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import cachepipe
-from cachepipe.sampling.sample import wrote_text_only
+from cachepipe.sampling.sample import SampleOutput
 from tests import tiny
 from tests.commands import run
 from tests.http_server import serving
@@ -48,7 +48,8 @@ def test_a_student_learns_the_text_without_the_teachers_context(prefix, job, sav
     job |= {"set": {"data.teacher_only_system": True}, "eval_fraction": 1, "max_new_tokens": 9}
     with endpoint(lambda _: "New.", asked := [], prefix=prefix) as url:
         assert run("sample", server=url + prefix, **job)["loss_tokens"] == 2
-    assert "already done" in run("sample", server=url + prefix, **job).err and wrote_text_only(job["out"])
+    assert "already done" in run("sample", server=url + prefix, **job).err
+    assert "chat_endpoint_model" in SampleOutput(job["out"]).state().identity
     (body,), (line,) = asked, lines(job["out"])
     assert body["messages"] == turns("Up?", "Yes.", "A?", "B.", "C?", system="Be brief.")
     assert (body["model"], body["max_tokens"], body["key"], line["id"]) == ("big", 9, f"Bearer {KEY}", 7)

@@ -87,12 +87,12 @@ def _prefixed(text: str, turns: list[Message]) -> list[Message]:
 def make_renderer(
     tokenizer: "PreTrainedTokenizerBase",
     settings: RenderSettings,
-    system_prompt: TeacherContext | str | None,
+    context: TeacherContext | None,
     positions: int | None,
     splitter: Splitter,
 ) -> Renderer:
     """Return a renderer that adds the teacher's context, if any. `positions` is the teacher's context length."""
-    context = system_prompt if isinstance(system_prompt, TeacherContext) else TeacherContext(system_prompt or "")
+    context = TeacherContext() if context is None else context
     has_context = context or settings.has_teacher_context
     renderer = (
         ContextRenderer(tokenizer, settings, context, positions) if has_context else Renderer(tokenizer, settings)

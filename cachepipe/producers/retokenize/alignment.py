@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cachepipe.producers.retokenize.spelling import SPACE, Ids, Spelled
+from cachepipe.core.prefixes import Ids
+from cachepipe.producers.retokenize.spelling import SPACE, Spelled
 
 _ANCHOR_BYTES = 16  # this many equal bytes show where two texts agree again
 _GAP_BYTES = 8  # what each break in a match counts against it

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from cachepipe.cache.format.codec import MAX_DOCUMENT_TOKENS
 from cachepipe.config.data import RenderSettings
 from cachepipe.core.documents import Tokenized
+from cachepipe.core.prefixes import Ids
 from cachepipe.data import Chat, Renderer, Row, Tokens
 from cachepipe.errors import InputError
 from cachepipe.producers.retokenize.alignment import align
-from cachepipe.producers.retokenize.spelling import Ids, Spelling
+from cachepipe.producers.retokenize.spelling import Spelling
 
 NO_MESSAGES, CONTROL_AS_TEXT = "chat_without_messages", "control_token_as_text"  # names in the counts
 UNPARSED_REPLY = "unparsed_reply"

@@ -9,10 +9,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from cachepipe.core.documents import Tokenized
+from cachepipe.core.prefixes import Ids
 from cachepipe.core.targets import ExactTargets, SparseTargets, cat_sparse
 from cachepipe.core.tensors import chunk_rows, seeded_uniforms
 from cachepipe.producers.retokenize.documents import Aligned
-from cachepipe.producers.retokenize.spelling import Ids, Spelling
+from cachepipe.producers.retokenize.spelling import Spelling
 
 _NOT_LOOKED_UP = -2
 

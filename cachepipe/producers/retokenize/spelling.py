@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-Ids = NDArray[np.int64]
+from cachepipe.core.prefixes import Ids
+
 SPACE = ord(" ")
 # Stands for any control token, such as BOS, when two sequences are compared. UTF-8 text never has this byte.
 CONTROL = b"\xff"

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cachepipe.core.significance import passes_sign_test
+from cachepipe.core.significance import passes_sign_test, standard_error
 from cachepipe.core.student_t import t_quantile
 from cachepipe.results.answers import AnswerFigures, Answers, Disagreement, Estimate, Verdict
 from cachepipe.student.answers.marking import Marker, Marks
 from cachepipe.student.answers.prompts import Prompt, PromptSet
 from cachepipe.student.answers.replies import Reply
-from cachepipe.student.clusters import Clusters, standard_error
+from cachepipe.student.clusters import Clusters
 
 Values = NDArray[np.float64]  # [prompts], with NaN where the figure does not apply
 _RANKING = ("score", "accuracy", "agreement")  # the first of these that is known decides which student is better
