@@ -7,6 +7,7 @@ import json
 import random
 import statistics
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -98,37 +99,41 @@ def accuracy(options):
     harness.report("the export's accuracy in plain transformers", plain)
 
 
-def losses(options):
+def losses(task, figure, options):
     """Every run has the other settings that `distill` chose. The seeds differ in the order of the documents."""
-    for task, figure in ((labelling, "accuracy"), (confirming, "score")):
-        made = cachepipe.distill(**(flags := task(options)))
-        run, judging = Path(made.run), {key: flags[key] for key in ("gold_field", "scorer") if key in flags}
-        loading = {key: value for key, value in flags["settings"].items() if key.startswith("student.")}
-        for name, ce_weight in (("text alone", 1), ("logits alone", 0), ("the default", CE_WEIGHT)):
-            values = []
-            for seed in range(3):
-                quick = {
-                    "answers.data": [],
-                    "answers.gold_field": None,
-                    "answers.scorer": None,
-                    "answers.prompts": None,
-                }
-                quick |= {"eval.every": 0, "log.example_tokens": 0}
-                out = run.parents[1] / f"{ce_weight}-{seed}"
-                trained = cachepipe.train(
-                    recipe=run / "recipe.toml", out=out, ce_weight=ce_weight, seed=seed, settings=quick
-                )
-                data = run.parent / "test-replies.jsonl"
-                judged = cachepipe.evaluate(generate=True, student=trained, data=data, settings=loading, **judging)
-                values.append(judged.answers.value(figure))
-            error = f"standard error over prompts {judged.answers.standard_errors[figure]:.3f}"
-            harness.report(
-                f"{task.__name__}, {name}: {figure}", values, note=f"mean {statistics.fmean(values):.3f}, {error}"
+    made = cachepipe.distill(**(flags := task(options)))
+    run, judging = Path(made.run), {key: flags[key] for key in ("gold_field", "scorer") if key in flags}
+    loading = {key: value for key, value in flags["settings"].items() if key.startswith("student.")}
+    for name, ce_weight in (("text alone", 1), ("logits alone", 0), ("the default", CE_WEIGHT)):
+        values = []
+        for seed in range(3):
+            quick = {
+                "answers.data": [],
+                "answers.gold_field": None,
+                "answers.scorer": None,
+                "answers.prompts": None,
+            }
+            quick |= {"eval.every": 0, "log.example_tokens": 0}
+            out = run.parents[1] / f"{ce_weight}-{seed}"
+            trained = cachepipe.train(
+                recipe=run / "recipe.toml", out=out, ce_weight=ce_weight, seed=seed, settings=quick
             )
+            data = run.parent / "test-replies.jsonl"
+            judged = cachepipe.evaluate(generate=True, student=trained, data=data, settings=loading, **judging)
+            values.append(judged.answers.value(figure))
+        error = f"standard error over prompts {judged.answers.standard_errors[figure]:.3f}"
+        harness.report(
+            f"{task.__name__}, {name}: {figure}", values, note=f"mean {statistics.fmean(values):.3f}, {error}"
+        )
 
 
 def main():
-    parts, parser = {"accuracy": accuracy, "losses": losses}, harness.parser(__doc__)
+    parts = {
+        "accuracy": accuracy,
+        "label_losses": partial(losses, labelling, "accuracy"),
+        "reply_losses": partial(losses, confirming, "score"),
+    }
+    parser = harness.parser(__doc__)
     parser.add_argument("snips", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="a folder for the work, from which a rerun resumes")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
