@@ -54,14 +54,16 @@ class LossSettings(Section):
 
 
 class OptimizerSettings(Section):
-    """AdamW and its learning-rate schedule."""
+    """The optimiser and its learning-rate schedule."""
 
+    name: Literal["adamw", "muon"] = "adamw"
+    """The optimiser. `muon` trains the matrices in the blocks with Muon, and the other weights with AdamW."""
     lr: float = Field(default=1e-4, ge=0)
     """The peak learning rate."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.95)
-    """AdamW's decay rates."""
+    """AdamW's decay rates. They do not apply to the matrices that Muon trains."""
     eps: float = Field(default=1e-8, gt=0)
-    """AdamW's epsilon."""
+    """AdamW's epsilon. It does not apply to the matrices that Muon trains."""
     weight_decay: float = Field(default=0.01, ge=0)
     """Weight decay for matrices. Norms and biases have none."""
     clip: float = Field(default=1.0, ge=0)

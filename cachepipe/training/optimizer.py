@@ -1,26 +1,50 @@
-"""AdamW and the learning-rate schedule."""
+"""The optimiser, which is AdamW with or without Muon, and the learning-rate schedule."""
 
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from cachepipe.config.training import OptimizerSettings
 from cachepipe.errors import InputError
+from cachepipe.training.muon import Muon, muon_matrices
+from cachepipe.training.objective import Objective
 
 
-def build_optimizer(module: nn.Module, settings: OptimizerSettings, new_names: Collection[str]) -> torch.optim.AdamW:
-    """Build fused AdamW over the trainable weights. Only matrices decay, and `new_names` have their own rate."""
+@dataclass(frozen=True)
+class Optimizer:
+    """Each trainable weight belongs to one of the two parts. A part without weights is None."""
+
+    adamw: torch.optim.AdamW | None
+    muon: Muon | None
+
+    def state(self, weight: nn.Parameter) -> dict[str, Tensor]:
+        if self.muon and weight in self.muon.momentum:
+            return {"momentum_buffer": self.muon.momentum[weight]}
+        assert self.adamw
+        return dict(self.adamw.state[weight])
+
+
+def build_optimizer(
+    module: nn.Module, settings: OptimizerSettings, new_names: Collection[str], muon: Muon | None = None
+) -> Optimizer:
+    """Build fused AdamW over the trainable weights that `muon` does not train.
+
+    Only matrices decay, and `new_names` have their own rate.
+    """
     if settings.new_layer_lr_ratio != 1 and not new_names:
         raise InputError("optimizer.new_layer_lr_ratio has no effect, since the model has no grown or reset blocks.")
     groups = defaultdict(list)
     for name, parameter in module.named_parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad and not (muon and parameter in muon.momentum):
             decays = parameter.ndim > 1 and not name.endswith("bias") and "norm" not in name.lower()
             groups[decays, name in new_names].append(parameter)
-    optimizer = torch.optim.AdamW(
+    if not groups:
+        return Optimizer(None, muon)
+    adamw = torch.optim.AdamW(
         [
             {
                 "params": parameters,
@@ -36,32 +60,41 @@ def build_optimizer(module: nn.Module, settings: OptimizerSettings, new_names: C
     # Made now and not at the first update, so that a checkpoint has the same tensors to save as to load into.
     for parameters in groups.values():
         for parameter in parameters:
-            optimizer.state[parameter] = {
+            adamw.state[parameter] = {
                 "step": torch.zeros((), device=parameter.device),
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
-    return optimizer
+    return Optimizer(adamw, muon)
 
 
-def optimizer_step(optimizer: torch.optim.AdamW, *, finite: Tensor, lr: float, norm: Tensor, clip: float) -> None:
+def state_bytes(objective: Objective, settings: OptimizerSettings) -> int:
+    """Return the size of the optimiser's state: AdamW's two moments or Muon's one, for each trainable weight."""
+    trainable = sum(weight.nbytes for weight in objective.parameters() if weight.requires_grad)
+    return 2 * trainable - sum(weight.nbytes for weight in muon_matrices(objective, settings).values())
+
+
+def optimizer_step(optimizer: Optimizer, *, finite: Tensor, lr: float, norm: Tensor, clip: float) -> None:
     """Clip the gradients and update the weights, unless `finite` is false. The host does not read `finite`."""
-    for group in optimizer.param_groups:
-        group["lr"] = lr * group["lr_ratio"]
-    # These are the two attributes through which torch's GradScaler steers a fused optimiser.
     divisor = (norm / clip).clamp(min=1).float() if clip else None
-    vars(optimizer).update(found_inf=(~finite).float(), grad_scale=divisor)
-    optimizer.step()
-    optimizer.zero_grad()
+    if adamw := optimizer.adamw:
+        for group in adamw.param_groups:
+            group["lr"] = lr * group["lr_ratio"]
+        # These are the two attributes through which torch's GradScaler steers a fused optimiser.
+        vars(adamw).update(found_inf=(~finite).float(), grad_scale=divisor)
+        adamw.step()
+        adamw.zero_grad()
+    if optimizer.muon:
+        optimizer.muon.step(finite=finite, lr=lr, divisor=divisor)
 
 
-def checkpoint_tensors(module: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Return the trainable weights and their AdamW state, by name. Frozen weights stay in the model's own files."""
+def checkpoint_tensors(module: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """Return the trainable weights and their optimiser state, by name. Frozen weights stay in the model's files."""
     state: dict[str, Tensor] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
             state[f"weight/{name}"] = parameter.detach()
-            state |= {f"{key}/{name}": value for key, value in optimizer.state[parameter].items()}
+            state |= {f"{key}/{name}": value for key, value in optimizer.state(parameter).items()}
     return state
 
 

@@ -25,6 +25,7 @@ from cachepipe.training.data.loader import Batch
 from cachepipe.training.distributed import DistContext, launch
 from cachepipe.training.evaluation import HeldOutChunks, evaluate, make_collator, record_replies
 from cachepipe.training.job import TrainJob
+from cachepipe.training.muon import Muon
 from cachepipe.training.objective import TOKENS, Objective
 from cachepipe.training.optimizer import (
     build_optimizer,
@@ -133,7 +134,8 @@ class Trainer:
             f'train.parallel = "fsdp", or train less with {job.kind.smaller_model}.'
         ):
             self._parallel_objective = parallelize(self.objective, settings, dist)
-            self.optimizer = build_optimizer(self.objective, job.recipe.optimizer, self.objective.new_parameters)
+            muon = Muon(self.objective, job.recipe.optimizer, dist) if job.recipe.optimizer.name == "muon" else None
+            self.optimizer = build_optimizer(self.objective, job.recipe.optimizer, self.objective.new_parameters, muon)
         settings = after_probe(job, self.objective, settings, dist)
         collator = make_collator(self.objective, settings.micro_batch_tokens, dist)
         self.collator = replace(collator, skipped=frozenset(settings.skip_documents))

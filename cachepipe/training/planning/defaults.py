@@ -15,6 +15,7 @@ from cachepipe.training.data.collate import default_micro_batch_tokens
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.job import TrainJob
 from cachepipe.training.objective import Objective
+from cachepipe.training.optimizer import state_bytes
 from cachepipe.training.planning.hardware import Hardware
 from cachepipe.training.planning.memory import MemoryModel
 from cachepipe.training.planning.sharing import StepSample
@@ -44,9 +45,10 @@ class DiskUse:
 
     @classmethod
     def of(cls, job: TrainJob, objective: Objective) -> "DiskUse":
-        # A checkpoint holds the trainable weights in fp32, and AdamW's two moments. One more exists during a save, and
-        # wsd keeps the one from before its decay. There are also two exports: best/, and the one being written.
-        checkpoint = 3 * sum(weight.nbytes for weight in objective.parameters() if weight.requires_grad)
+        # A checkpoint holds the trainable weights in fp32, and the optimiser's state. One more exists during a save,
+        # and wsd keeps the one from before its decay. There are also two exports: best/, and one being written.
+        checkpoint = sum(weight.nbytes for weight in objective.parameters() if weight.requires_grad)
+        checkpoint += state_bytes(objective, job.recipe.optimizer)
         checkpoints = job.recipe.train.keep_checkpoints + 1 + (job.recipe.optimizer.schedule == "wsd")
         total = checkpoints * checkpoint + 2 * 4 * objective.costs().parameters
         folder = job.folder.path
@@ -73,7 +75,8 @@ def choose_sizes(job: TrainJob, objective: Objective, dist: DistContext) -> Trai
     """Return the job's `[train]` with its open sizes chosen for these ranks. Warns if the run is unlikely to fit."""
     if not job.data.ledgers:
         return job.recipe.train
-    hardware, memory = Hardware.of(dist, job.recipe.train.device_memory), MemoryModel(objective, job.data)
+    hardware = Hardware.of(dist, job.recipe.train.device_memory)
+    memory = MemoryModel(objective, job.data, job.recipe.optimizer)
     settings = sized_settings(job, objective, memory, hardware)
     micro_batch = settings.micro_batch_tokens or default_micro_batch_tokens(dist.device)
     log.info(

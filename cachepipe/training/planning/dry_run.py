@@ -25,7 +25,7 @@ def dry_run(job: TrainJob, gpus: int | None) -> TrainPlan:
     job.folder.finished_result()  # refuses a folder that holds another run
     data, hardware = job.data, _hardware(job, gpus)
     objective = job.trainee.build_objective(hardware.device, "none")
-    costs, memory = objective.costs(), MemoryModel(objective, data, always_trace=True)
+    costs, memory = objective.costs(), MemoryModel(objective, data, job.recipe.optimizer, always_trace=True)
     settings = sized_settings(job, objective, memory, hardware)
     estimate, schedule = memory.estimate(settings, hardware), data.schedule(settings)
     schedule.log(data.ledgers, settings)

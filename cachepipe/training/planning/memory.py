@@ -7,10 +7,12 @@ from functools import cache, partial
 import torch
 from torch import nn
 
-from cachepipe.config.training import TrainSettings
+from cachepipe.config.training import OptimizerSettings, TrainSettings
 from cachepipe.training.data.caches import TrainingData, expected_counts
 from cachepipe.training.data.collate import default_micro_batch_tokens
+from cachepipe.training.muon import WORKING_COPIES, muon_matrices
 from cachepipe.training.objective import Objective
+from cachepipe.training.optimizer import state_bytes
 from cachepipe.training.planning.hardware import Hardware, resident_memory
 
 _GPU_RUNTIME_BYTES = 2 * 10**9  # the CUDA context, and the workspaces of cuBLAS and NCCL
@@ -39,8 +41,12 @@ class MemoryModel:
     The activations are traced if `always_trace`, or if a rule of thumb does not leave ample room.
     """
 
-    def __init__(self, objective: Objective, data: TrainingData, *, always_trace: bool = False) -> None:
+    def __init__(
+        self, objective: Objective, data: TrainingData, optimizer: OptimizerSettings, *, always_trace: bool = False
+    ) -> None:
         self._objective, self._always_trace = objective, always_trace
+        self._optimizer_bytes, matrices = state_bytes(objective, optimizer), muon_matrices(objective, optimizer)
+        self._update_bytes = WORKING_COPIES * max((weight.nbytes for weight in matrices.values()), default=0)
         self._footprint = cache(objective.costs().footprint)
         self._resident = resident_memory()  # before tracing adds to it
         self.longest_document, self._mean_length = data.longest_document(), data.mean_length()
@@ -58,7 +64,7 @@ class MemoryModel:
         return self._estimate(settings, hardware, traced=True)
 
     def _estimate(self, settings: TrainSettings, hardware: Hardware, *, traced: bool) -> Estimate:
-        """Take the larger of two moments: when the loss is computed, and when the backward pass ends."""
+        """Take the larger of two moments: when the loss is computed, and from the last gradient to the update."""
         objective, ranks = self._objective, hardware.world_size
         sharded = ranks > 1 and settings.parallel == "fsdp"
         shards, footprint = ranks if sharded else 1, self._footprint(sharded=sharded, traced=traced)
@@ -72,7 +78,7 @@ class MemoryModel:
         static = {
             "weights": sum(weight.nbytes for weight in objective.parameters()) / shards
             + sum(buffer.nbytes for buffer in objective.buffers()),
-            "optimizer": 2 * gradients,
+            "optimizer": self._optimizer_bytes / shards,
             "runtime": _GPU_RUNTIME_BYTES,
         }
         if hardware.device.type == "cpu":  # two steps' states and two windows' tables, besides the process itself
@@ -94,7 +100,7 @@ class MemoryModel:
         loss += min(tokens, footprint.logits_rows) * footprint.logits_per_token
         accumulates = share > tokens + self._mean_length or (ranks > 1 and not sharded)  # DDP keeps its buckets
         at_loss = {"gradients": gradients * accumulates, "activations": kept + max(saved) / 2, "loss": loss}
-        at_end = {"gradients": gradients + fresh, "activations": 0.0, "loss": 0.0}
+        at_end = {"gradients": gradients + max(fresh, self._update_bytes), "activations": 0.0, "loss": 0.0}
         peak = max(at_loss, at_end, key=lambda parts: sum(parts.values()))
         return Estimate(static | peak, hardware.memory, footprint.activations.traced)
 
