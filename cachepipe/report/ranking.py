@@ -107,7 +107,7 @@ def _conditions(run: StoredRun, metric: str) -> dict[str, Any]:
 def _answered(run: StoredRun, metric: str) -> list[Any]:
     """Identify the prompts that a run's student answers, and how the answers are judged."""
     test = {key: value for key, value in (run.identity.get("answers") or {}).items() if key != "best"}
-    return [test, run.evaluations(metric)[0].get("max_new_tokens")]
+    return [test, run.evaluations(metric)[0]["answers"].get("max_new_tokens")]
 
 
 def _held_out(run: StoredRun, metric: str) -> list[Any]:

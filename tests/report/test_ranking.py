@@ -121,6 +121,10 @@ def test_runs_are_ranked_by_their_answers_to_the_same_prompts(train, cached, tmp
         same, other = cachepipe.runs(tmp_path, metric=metric).groups
         assert [(each.name, each.score) for each in same.runs] == [("text", right), ("kl", wrong)] and right > wrong
         assert same.metric == other.metric == "answers.accuracy" and other.differs_in == ["held-out data"]
+    # The default limit of a reply follows from the teacher's replies, so only the evaluation's line records it.
+    log = shutil.copytree(tmp_path / "text", tmp_path / "wider") / "metrics.jsonl"
+    log.write_text(log.read_text().replace('"max_new_tokens": 3', '"max_new_tokens": 6'))
+    assert names(cachepipe.runs(tmp_path)) == [["text", "kl"], ["other"], ["wider"]]
 
 
 def test_running_stopped_failed_and_damaged_runs(train, sweep, tmp_path, monkeypatch):
