@@ -97,7 +97,7 @@ def jobs(saved, data, cached, tmp_path_factory):
         for key, value in (SMALL_DEMO | {"TEACHER": str(teacher), "STUDENT": str(student)}).items()
     }
     return {
-        "demo": Job(payload="/routing/model/*.safetensors", patches=demo),
+        "demo": Job(payload="/topics/model/*.safetensors", patches=demo),
         "distill": Job(
             (),
             prompts | {"student": student, "steps": 2, "max_rows": 8, "eval_fraction": 0.4},

@@ -48,21 +48,21 @@ def run_demo(folder: Path) -> DistillResult:
     for name, count in (("examples", EXAMPLES), ("prompts", TRAINING_PROMPTS), ("test", TEST_PROMPTS)):
         label = "completion" if name == "examples" else "topic"
         lines = [json.dumps({"prompt": message, label: topic}) + "\n" for message, topic in rows[:count]]
-        files[name], rows = folder / f"routing-{name}.jsonl", rows[count:]
+        files[name], rows = folder / f"topics-{name}.jsonl", rows[count:]
         replace_text(files[name], "".join(lines))
     task = f"Classify the user's request as one of: {', '.join(_MESSAGES)}. Reply with the label only."
-    replace_text(folder / "routing-task.txt", task + "\n")
+    replace_text(folder / "topics-task.txt", task + "\n")
     return distill(
         teacher=TEACHER,
         student=STUDENT,
         data=files["prompts"],
-        system_prompt=folder / "routing-task.txt",
+        system_prompt=folder / "topics-task.txt",
         examples=files["examples"],
         choices=list(_MESSAGES),
         test=files["test"],
         gold_field="topic",
         epochs=2,
-        out=folder / "routing",
+        out=folder / "topics",
         settings={"answers.max_new_tokens": 12, "log.example_tokens": 0, "eval.every": 0},
     )
 

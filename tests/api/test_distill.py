@@ -180,5 +180,5 @@ def test_the_demo_leaves_an_older_demos_work_alone(saved, tmp_path, monkeypatch)
     ran = run("demo", out=tmp_path)
     assert ran["answers"]["prompts"] == 4 and all(Path(ran[key]).exists() for key in ("model", "report"))
     again = run("demo", out=tmp_path, json=False)
-    assert "the untrained student" in again.out and "routing is already done" in again.err
+    assert "the untrained student" in again.out and "topics is already done" in again.err
     assert [path.read_text() for path in older] == ["older"] * 4
