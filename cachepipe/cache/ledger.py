@@ -133,10 +133,15 @@ class Ledger:
             found += present
         return found
 
+    def has_constrained(self) -> bool:
+        """Return whether any document so far was sampled under a constraint."""
+        if self.manifest:
+            return bool(self.manifest.counts.constrained)
+        return any(each.counts.constrained for each in filter(None, map(self.find_commit, self.committed_units())))
+
     def refuse_constrained(self, reader: str, advice: str) -> None:
         """Refuse a `reader` that runs a teacher on these documents, if any were sampled under a constraint."""
-        commits = () if self.manifest else filter(None, map(self.find_commit, self.committed_units()))
-        if (self.manifest and self.manifest.counts.constrained) or any(each.counts.constrained for each in commits):
+        if self.has_constrained():
             raise InputError(
                 f"{self.store.location} has replies that were sampled with --choices or --json-schema. A cache does "
                 f"not store the constraint, so {reader} would use the teacher's unconstrained distribution.",

@@ -26,7 +26,7 @@ from cachepipe.models.saving import complete_folder, save_tokenizer_files
 from cachepipe.models.vocabulary import require_same_ids
 from cachepipe.student.chat import adopt_chat_format, cached_chat_format, drop_inner_stops_
 from cachepipe.student.lm_head_loss import IGNORED, LMHeadLoss, collate, unevaluated_collator
-from cachepipe.student.loss_spec import refuse_loose_bounds, resolve_cached_loss, with_tail_weight
+from cachepipe.student.loss_spec import refuse_loose_bounds, resolve_cached_loss, with_tail_defaults
 from cachepipe.student.provenance import trainer_lineage
 from cachepipe.training.data.sampler import no_training_documents
 
@@ -88,7 +88,7 @@ class CacheTrainer(Trainer):
             refuse_loose_bounds([ledger.plan.identity], [ledger.store.location], recipe.loss)
             resolve_cached_loss([ledger], recipe.loss)
             epochs = int(self.args.num_train_epochs) if self.args.max_steps <= 0 else None
-            recipe = with_tail_weight(recipe, [ledger], epochs)
+            recipe = with_tail_defaults(recipe, [ledger], epochs)
         self._student_tokenizer = self._checked_tokenizer(_distinct_ledgers(datasets))
         self._turn_end_ids: list[int] = []
         self._lineage = trainer_lineage(self.model, _distinct_ledgers(train_split))

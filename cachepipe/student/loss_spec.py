@@ -96,17 +96,30 @@ def resolve_loss(
     return specs
 
 
-def with_tail_weight(recipe: Recipe, ledgers: Sequence[Ledger], epochs: int | None) -> Recipe:
-    """Raise the default `loss.tail_weight` for a run of several epochs that uses the control variate."""
+def with_tail_defaults(recipe: Recipe, ledgers: Sequence[Ledger], epochs: int | None) -> Recipe:
+    """Turn the control variate off by default for constrained replies, or raise `loss.tail_weight` for several epochs.
+
+    The control variate spreads weight over the student's whole tail, and no draw takes it back from a token that a
+    constraint ruled out. That cancels most of the gradient against those tokens. A cache does not say which they are.
+    """
     loss = recipe.loss
-    has_sample = any(ledger.plan.identity.targets.content == "sample" for ledger in ledgers)
-    applies = has_sample and loss.control_variate and loss.divergence == "forward_kl" and loss.ce_weight != 1
-    if not applies or (epochs or 1) < _SEVERAL_PASSES:
+    sampled = [ledger for ledger in ledgers if ledger.plan.identity.targets.content == "sample"]
+    if not (sampled and loss.control_variate and loss.divergence == "forward_kl" and loss.ce_weight != 1):
+        return recipe
+    if is_control_variate_unset(loss) and any(ledger.has_constrained() for ledger in sampled):
+        log.info("loss.control_variate is off, since it is biased on replies that were sampled under a constraint.")
+        return with_defaults(recipe, {"loss": {"control_variate": False}})
+    if (epochs or 1) < _SEVERAL_PASSES:
         return recipe
     raised = with_defaults(recipe, {"loss": {"tail_weight": _REPEATED_TAIL_WEIGHT}})
     if raised.loss.tail_weight != loss.tail_weight:
         log.info("For several epochs, loss.tail_weight is %g. Set it to 1 for plain forward KL.", _REPEATED_TAIL_WEIGHT)
     return raised
+
+
+def is_control_variate_unset(loss: LossSettings) -> bool:
+    """Return whether the user left out both `control_variate` and `tail_weight`, which needs it."""
+    return loss.model_fields_set.isdisjoint({"control_variate", "tail_weight"})
 
 
 def warn_of_repeated_samples(ledgers: Sequence[Ledger], loss: LossSettings, schedule: Schedule) -> None:
@@ -117,11 +130,12 @@ def warn_of_repeated_samples(ledgers: Sequence[Ledger], loss: LossSettings, sche
         targets = ledger.plan.identity.targets
         is_large = targets.content == "sample" and (targets.top_k or 0) >= LARGE_TOP_K
         if targets.kind == "sample" and passes >= _SEVERAL_PASSES and not is_large:
+            gain = _GAIN_IN_FIVE_PASSES[targets.content if loss.control_variate else "bare sample"]
             log.warning(
                 "The run makes %.3g passes over %s, which holds one sample of the teacher's tail, and the student "
                 "will learn some of its noise. In our benchmark, five passes over a default cache give %s of a "
                 "live teacher's gain. For less noise, make a new cache with --top-k %d or --exact.",
-                *(passes, ledger.store.location, _GAIN_IN_FIVE_PASSES[targets.content], LARGE_TOP_K),
+                *(passes, ledger.store.location, gain, LARGE_TOP_K),
             )
 
 

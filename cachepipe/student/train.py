@@ -20,12 +20,13 @@ from cachepipe.student.build import StudentSpec, build_student, student_source
 from cachepipe.student.chat import ChatFormat, adopt_chat_format, cached_chat_format
 from cachepipe.student.loss_spec import (
     LossSpec,
+    is_control_variate_unset,
     refuse_loose_bounds,
     resolve_cached_loss,
     trained_metric,
     warn_of_no_control_variate,
     warn_of_repeated_samples,
-    with_tail_weight,
+    with_tail_defaults,
 )
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.provenance import FOLDER, Origins, with_lineage, write_provenance
@@ -92,10 +93,16 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
 
 
 def loss_defaults(run: RunSetup) -> Recipe:
-    """Fill in `loss.tail_weight`: as the run began, or else as suits its number of epochs."""
-    if run.has_weights and run.recipe.loss.control_variate:
-        return with_defaults(run.recipe, {"loss": {"tail_weight": run.recorded["loss"]["tail_weight"]}})
-    return with_tail_weight(run.recipe, run.data.ledgers, run.recipe.train.epochs)
+    """Fill in `loss.control_variate` and `loss.tail_weight`: as the run began, or else as suits its data and epochs."""
+    if not (run.has_weights and run.recipe.loss.control_variate):
+        return with_tail_defaults(run.recipe, run.data.ledgers, run.recipe.train.epochs)
+    began = run.recorded["loss"]
+    name = (
+        "control_variate"
+        if is_control_variate_unset(run.recipe.loss) and not began["control_variate"]
+        else "tail_weight"
+    )
+    return with_defaults(run.recipe, {"loss": {name: began[name]}})
 
 
 def student_spec(recipe: Recipe, source: ModelSource, tokenizer: Any, formats: Sequence[ChatFormat]) -> StudentSpec:

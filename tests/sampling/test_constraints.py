@@ -11,8 +11,10 @@ from transformers import PreTrainedTokenizerFast
 
 import cachepipe
 from cachepipe.config.data import RenderSettings
+from cachepipe.config.recipe import load_recipe
 from cachepipe.config.training import SampleSettings
 from cachepipe.core.grammar import Constraint, Grammars
+from cachepipe.core.targets import Targets
 from cachepipe.data import Chat, Message, Row
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.generation import generate
@@ -154,3 +156,21 @@ def test_an_edited_line_is_dropped(chosen, saved, tmp_path):
     first["reply_constraint"]["choice_ids"] = [[5], [6]]
     data = tiny.write_rows(tmp_path / "edited.jsonl", [first, second])
     assert run("cache", teacher=saved(), data=data, out=tmp_path / "cache")["dropped"] == {"breaks_constraint": 1}
+
+
+def test_the_default_gradient_against_ruled_out_tokens_is_the_dense_one(chosen, saved, tmp_path):
+    run("cache", teacher=saved(), data=chosen, out=tmp_path / "cache", eval_fraction=0)
+    job = {"manifest": tmp_path / "cache", "student": saved(seed=1), "batch_tokens": 400}
+    for name, given in {"default": {}, "chosen": {"loss.control_variate": True}}.items():
+        run("train", **job, steps=1, out=tmp_path / name, set={"log.example_tokens": 0} | given)
+        run("train", **job, steps=2, out=tmp_path / name, set={"log.example_tokens": 0})  # it resumes as it began
+
+    student, ruled_out = torch.linspace(0, 4, 300), torch.arange(300) % 3 == 0  # more than top_k tokens are allowed
+    targets = Targets.from_logits(student.masked_fill(ruled_out, -math.inf).expand(8, -1), top_k=16)
+
+    def share_of_dense(name):
+        logits, loss = student.repeat(8, 1).requires_grad_(), load_recipe(tmp_path / name / "recipe.toml").loss
+        cachepipe.sparse_kl(logits, torch.eye(300), targets, control_variate=loss.control_variate).backward()
+        return float(logits.grad.mean(0)[ruled_out].sum() / student.softmax(0)[ruled_out].sum())
+
+    assert share_of_dense("default") == pytest.approx(1, abs=1e-4) and share_of_dense("chosen") < 0.5
