@@ -64,7 +64,7 @@ An unknown key is an error. A command ignores the tables of the file that it doe
 Settings marked †, and all of `[log]` and `[storage]`, may change when a training run resumes.
 """
 # Python values that stand for more than their text, by the keyword that takes them.
-OBJECTS = {"manifest": "Manifest", "like": "Manifest", "reuse": "Manifest", "data": "Source"}
+OBJECTS = {"manifest": "Manifest", "like": "Manifest", "reuse": "Manifest", "data": "Source", "test": "Source"}
 METAVARS = dict.fromkeys(("system_prompt", "examples", "json_schema", "test"), "FILE")
 METAVARS |= {"choices": "A,B,C", "answer_pattern": "REGEX", "scorer": "FILE:FUNCTION"}
 # Keywords that decide a function's return type. The function declares them itself, for its overloads.

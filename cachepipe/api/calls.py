@@ -18,6 +18,8 @@ from cachepipe.results.base import Result
 from cachepipe.runtime.logs import StderrHandler, quiet_libraries
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Datasets = dict[tuple[str, int], Any]  # by the recipe's key, and the index in that key's list
+_TAKE_DATASETS = ("data.sources", "answers.data")
 
 
 def listing(keywords: type) -> Callable[[Function], Function]:
@@ -52,7 +54,7 @@ def calling(
             stack.enter_context(hiding_main_script())
             _keep_torch_settings(stack)
         try:
-            yield replace(call, recipe=_with_datasets(call.recipe, datasets)) if datasets else call
+            yield replace(call, recipe=_with_datasets(call.recipe, datasets, stack)) if datasets else call
         except OSError as error:
             raise CachepipeError(f"{error}. Fix that, then run again.") from error
 
@@ -64,24 +66,26 @@ def location(value: Any, name: str) -> str:
     raise InputError(f"{name} must be a path or a name, and not {type(value).__name__}.")
 
 
-def _arguments(command: Command[Any], keywords: Mapping[str, Any]) -> tuple[Arguments, dict[int, Any]]:
-    """Turn Python values into what a command line could hold. Also returns the `Dataset`s in `data`, by index."""
+def _arguments(command: Command[Any], keywords: Mapping[str, Any]) -> tuple[Arguments, Datasets]:
+    """Turn Python values into what a command line could hold. Also returns the `Dataset`s among them."""
     given = {name: value for name, value in keywords.items() if value is not None}
     file, settings = (given.pop("recipe", None), given.pop("settings", {})) if command.reads else (None, {})
     fallbacks = settings.fallbacks if isinstance(settings, Assignments) else {}
     settings = settings if isinstance(settings, Assignments) else _dotted(settings)
-    datasets = {}
-    if "data" in given and command.flags.get("data") == "data.sources":
-        sources = list(given["data"]) if isinstance(given["data"], list | tuple) else [given["data"]]
+    datasets: Datasets = {}
+    for name in [name for name in given if command.flags.get(name) in _TAKE_DATASETS]:
+        key, value = command.flags[name], given[name]
+        sources = list(value) if isinstance(value, list | tuple) else [value]
         if any(hasattr(each, "keys") and not _is_dataset(each) and "path" not in each for each in sources):
             raise InputError(
-                "data= takes paths and Datasets. Make one of rows with datasets.Dataset.from_list or from_pandas."
+                f"{name}= takes paths and Datasets. Make one of rows with datasets.Dataset.from_list or from_pandas."
             )
-        datasets = {index: each for index, each in enumerate(sources) if _is_dataset(each)}
+        own = {(key, index): each for index, each in enumerate(sources) if _is_dataset(each)}
         # A Dataset has a placeholder until the recipe says where its copy goes.
-        given["data"] = [str(index) if index in datasets else each for index, each in enumerate(sources)]
-        if datasets and "data.sources" in settings:
-            raise InputError("Give data= or data.sources in settings=, and not both.")
+        given[name] = [str(index) if (key, index) in own else each for index, each in enumerate(sources)]
+        if own and key in settings:
+            raise InputError(f"Give {name}= or {key} in settings=, and not both.")
+        datasets |= own
     recipe = None if file is None else location(file, "recipe")
     return Arguments(fallbacks, recipe, _plain(given), settings), datasets
 
@@ -120,13 +124,21 @@ def _is_dataset(value: object) -> bool:
     return any(kind.__module__.startswith("datasets.") for kind in type(value).__mro__)
 
 
-def _with_datasets(recipe: Recipe, datasets: Mapping[int, Any]) -> Recipe:
-    """Copy each `Dataset` to a file, and put that file in place of its placeholder."""
-    from cachepipe.data import source_of_dataset
+def _with_datasets(recipe: Recipe, datasets: Datasets, stack: ExitStack) -> Recipe:
+    """Copy each `Dataset` to a file that lasts as long as the `stack`, and put the file in place of its placeholder."""
+    from cachepipe.data import keeping_datasets, source_of_dataset
 
-    copies = {index: source_of_dataset(dataset, recipe.storage, recipe.data) for index, dataset in datasets.items()}
-    sources = [copies.get(index, source) for index, source in enumerate(recipe.data.sources)]
-    return recipe.updated({"data": {"sources": sources}})
+    copies = {place: source_of_dataset(dataset, recipe.storage, recipe.data) for place, dataset in datasets.items()}
+    stack.enter_context(keeping_datasets(copies.values(), recipe.storage))
+    sources, tests = list(recipe.data.sources), list(recipe.answers.data)
+    for (key, index), copy in copies.items():
+        if key == "data.sources":
+            sources[index] = copy
+        else:
+            tests[index] = copy.path
+    return recipe.updated(
+        ({"data": {"sources": sources}} if sources else {}) | ({"answers": {"data": tests}} if tests else {})
+    )
 
 
 def _show_log(stack: ExitStack) -> None:

@@ -8,13 +8,18 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from cachepipe.api.distill_job import JUDGED_PROMPTS, DistillJob
-from cachepipe.api.functions import bench, build_cache, evaluate, export, prune, retokenize, sample, train
+from cachepipe.api.distill_judging import ignored_fields, replies_to_test, train_once, write_prompts
+from cachepipe.api.functions import bench, build_cache, evaluate, export, prune, retokenize, sample
 from cachepipe.cache.format.records import json_checksum
+from cachepipe.config.models import MODEL_CHANGES
+from cachepipe.config.recipe import merge_recipe
 from cachepipe.config.training import LENGTHS, TrainSettings
 from cachepipe.report.distill_page import with_distill_page
+from cachepipe.results.answers import Answers
 from cachepipe.results.caching import CacheResult
 from cachepipe.results.comparing import BenchResult
 from cachepipe.results.distill import DistillResult
@@ -51,32 +56,33 @@ def run_distill(job: DistillJob) -> DistillResult:
         with _step(job, "train"):
             settings = job.settings("student", "lora", "loss", "optimizer", "train", "eval", "log", "export")
             settings = training_defaults(job, cache) | settings | student | judging
-            trained = train(manifest=cache, out=job.folder / "run", settings=settings)
-            assert trained and trained.eval_before and trained.eval_before.answers
+            keywords = {"manifest": cache, "out": job.folder / "run", "settings": settings}
+            run = train_once(keywords, has_test=bool(job.recipe.answers.data))
+            trained = run.result
+            assert trained.eval_before and trained.eval_before.answers
         with _step(job, "export"):
             settings = {"export.baked_prompt": True} if job.has_context else {}
             settings |= job.settings("export", "student.trust_remote_code")
             exported = export(trained, out=job.folder / "model", settings=settings)
 
-        identity = json_checksum([exported.to_dict(), trained.eval_before.to_dict(), judging, job.steps])
+        parts = [exported.to_dict(), trained.eval_before.to_dict(), judging, job.steps]
+        identity = json_checksum([*parts, run.new_judging] if run.new_judging else parts)
         stored = read_record(job.record, lambda record: DistillResult.model_validate(record[identity]))
         if stored:
             log.info("%s is already done.", job.folder)
             return with_distill_page(stored, job.folder)
         with _step(job, "eval"):
-            settings = job.settings(*(f"student.{name}" for name in _LOADING)) | judging
-            settings = {
-                key: value for key, value in settings.items() if key not in ("answers.held_out", "answers.best")
-            }
-            measured = evaluate(
-                generate=True, student=exported.model, manifest=None if judged else cache, settings=settings
-            )
-            assert measured.answers
+            manifest, before = None if judged else cache, trained.eval_before.answers
+            answers = _judge(job, manifest, judging | {"student.model": exported.model})
+            if run.new_judging:  # the export's tokenizer has the chat template and the end token that training used
+                made = (f"student.{name}" for name in ("model", "revision", *MODEL_CHANGES))
+                untrained = job.settings("train.seed", *made) | student | {"student.tokenizer": exported.model}
+                before = _judge(job, manifest, judging | untrained)
         result = DistillResult(
             model=exported.model,
-            answers=measured.answers,
-            answers_before=trained.eval_before.answers,
-            speed=_bench(job, exported.model, min(measured.answers.max_new_tokens, _TIMED_TOKENS)),
+            answers=answers,
+            answers_before=before,
+            speed=_bench(job, exported.model, min(answers.max_new_tokens, _TIMED_TOKENS)),
             teacher=job.recipe.teacher.model,
             student=str(job.recipe.student.model),
             teacher_parameters=job.plan.teacher_parameters,
@@ -111,19 +117,36 @@ def _sample(job: DistillJob) -> tuple[str | None, list[str]]:
     recipe, replies = job.recipe, None
     settings: dict[str, Any] = {"sample.temperature": 0, "teacher.text_only": bool(recipe.teacher.server)}
     settings |= job.settings("teacher", "data", "sample", without=(*_SPEED_ONLY, *_FILTERS))
-    if gold_field := recipe.answers.gold_field:  # `sample` copies it, and need not warn that it is unread
-        settings["data.ignore_fields"] = [*recipe.data.ignore_fields, gold_field]
+
+    def answered(out: Path, own: dict[str, Any]) -> str:
+        ignored = ignored_fields(out, own.get("data.ignore_fields", []), recipe.answers.gold_field)
+        own = own | ({"data.ignore_fields": ignored} if ignored else {})
+        return sample(teacher=recipe.teacher.model, out=out, settings=own).out
+
     if "sample" in job.steps:
         with _step(job, "sample"):
-            own = settings | {"data.eval_fraction": job.plan.eval_fraction}
-            replies = sample(teacher=recipe.teacher.model, out=job.folder / "replies.jsonl", settings=own).out
+            replies = answered(job.folder / "replies.jsonl", settings | {"data.eval_fraction": job.plan.eval_fraction})
     if "sample --test" not in job.steps:
         return replies, recipe.answers.data or ([replies] if replies else [])
     with _step(job, "sample --test"):
-        own = {key: value for key, value in settings.items() if key not in ("data.when_exhausted", "data.seed")}
-        own |= {"data.sources": recipe.answers.data, "data.max_rows": recipe.answers.prompts or JUDGED_PROMPTS}
-        own |= {"data.eval_fraction": 1, "sample.temperature": 0, "sample.top_p": 1, "sample.samples": 1}
-        return replies, [sample(teacher=recipe.teacher.model, out=job.folder / "test-replies.jsonl", settings=own).out]
+        data = job.settings("data", without=("data.when_exhausted", "data.seed", *_FILTERS))
+        data["data.sources"] = recipe.answers.data
+        if job.test_rows:
+            write_prompts(job.test_rows, path := job.folder / "test-prompts.jsonl", recipe.data.teacher_context_field)
+            data = job.settings(*_RENDERING, *_CONTEXT) | {"data.sources": [str(path)]}
+        data |= {"data.max_rows": recipe.answers.prompts or JUDGED_PROMPTS, "data.eval_fraction": 1}
+        own = {key: value for key, value in settings.items() if not key.startswith("data.")} | data
+        own |= {"sample.temperature": 0, "sample.top_p": 1, "sample.samples": 1}
+        return replies, [answered(replies_to_test(job.folder, merge_recipe(None, {}, data)), own)]
+
+
+def _judge(job: DistillJob, manifest: CacheResult | None, settings: dict[str, Any]) -> Answers:
+    """Judge the answers of the student that the `settings` name."""
+    settings = job.settings(*(f"student.{name}" for name in _LOADING)) | settings
+    settings = {key: value for key, value in settings.items() if key not in ("answers.held_out", "answers.best")}
+    measured = evaluate(generate=True, manifest=manifest, settings=settings)
+    assert measured.answers
+    return measured.answers
 
 
 def _judging(job: DistillJob, judged: list[str]) -> dict[str, Any]:

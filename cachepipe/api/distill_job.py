@@ -1,6 +1,6 @@
 """Check a `distill` job before any model loads, so that a mistake does not surface after hours of the teacher."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -10,7 +10,7 @@ import torch
 
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.core.documents import Tokenized
-from cachepipe.data import Renderer, choose_split, open_corpus, read_teacher_context, teacher_renderer
+from cachepipe.data import Renderer, Row, choose_split, open_corpus, read_teacher_context, teacher_renderer
 from cachepipe.errors import InputError
 from cachepipe.exports.formats import require_exportable
 from cachepipe.models.loading import ModelSource, teacher_source
@@ -24,6 +24,7 @@ from cachepipe.runtime.output import local_paths
 from cachepipe.runtime.processes import torchrun_launch
 from cachepipe.sampling.constraints import read_rule
 from cachepipe.student.answers.in_training import check_judging
+from cachepipe.student.answers.overlap import prompt_keys
 from cachepipe.student.answers.prompts import field_of, prompts_from_data
 from cachepipe.student.answers.replies import ReplyReader
 from cachepipe.student.build import student_source
@@ -40,6 +41,7 @@ class DistillJob:
     folder: Path
     plan: DistillPlan
     student_template: str | None  # the file of --chat-template, if the student gets that template
+    test_rows: Sequence[Row] = ()  # the rows to judge, if --test also has rows of the train split among them
 
     @property
     def steps(self) -> list[str]:
@@ -108,8 +110,9 @@ def plan_job(recipe: Recipe) -> DistillJob:
     splits = {splitter(row.content) for row in rows}
     if "train" not in splits:
         raise InputError("Every row is held out, so there is nothing to train on.", "Lower --eval-fraction.")
+    test_rows: Sequence[Row] = ()
     if recipe.answers.data:
-        _check_test(recipe, reader, own)
+        test_rows = _check_test(recipe, reader, own)
     elif "eval" not in splits and (not data.eval_fraction or len(rows) < _SAMPLED_ROWS):
         raise InputError("No prompt is held out to judge the student.", "Raise --eval-fraction, or give --test.")
     elif (gold := recipe.answers.gold_field) and all(field_of(row, gold) is None for row in rows):
@@ -135,7 +138,7 @@ def plan_job(recipe: Recipe) -> DistillJob:
         teacher_parameters=teacher.meta_model.num_parameters() if teacher else None,
         student_parameters=student.meta_model.num_parameters(),
     )
-    return DistillJob(recipe, folder, plan, reading.chat_template)
+    return DistillJob(recipe, folder, plan, reading.chat_template, test_rows)
 
 
 def _check_settings(recipe: Recipe) -> None:
@@ -171,19 +174,22 @@ def _check_loss(recipe: Recipe, teacher: ModelSource | None, tokenizer: Any) -> 
     resolve_loss(identities, ["The cache"], recipe.loss)
 
 
-def _check_test(recipe: Recipe, reader: ReplyReader, training: list[Tokenized]) -> None:
-    """Refuse a --test file that cannot judge the student, or that would leave little to train on."""
-    prompts, (input_ids,) = prompts_from_data(recipe, reader, "all", recipe.answers.prompts or JUDGED_PROMPTS).rendered(
-        [(reader.renderer, None)]
-    )
-    settings = recipe.answers
+def _check_test(recipe: Recipe, reader: ReplyReader, training: list[Tokenized]) -> list[Row]:
+    """Refuse a --test file that cannot judge the student, or that would leave little to train on.
+
+    Returns the rows to judge if the file has rows of the train split among them, and otherwise no rows.
+    """
+    settings, most = recipe.answers, recipe.answers.prompts or JUDGED_PROMPTS
+    judged = prompts_from_data(recipe, reader, "eval", most)
+    prompts, (input_ids,) = judged.rendered([(reader.renderer, None)])
     if not (
         recipe.teacher.model or settings.gold_field or settings.scorer or any(each.teacher for each in prompts.items)
     ):
         raise InputError("The prompts of --test have no replies to compare with.", "Give --gold-field or --scorer.")
-    tested = {ids.tobytes() for ids in input_ids}
-    if 2 * sum(each.input_ids.tobytes() in tested for each in training) > len(training):
+    tested = {prompt_keys(reader.tokenizer, ids)[0] for ids in input_ids}
+    if 2 * sum(prompt_keys(reader.tokenizer, each.input_ids)[0] in tested for each in training) > len(training):
         raise InputError("Most prompts of --data are in --test too, and would not be learned.", "Give another --test.")
+    return [each.row for each in judged.items] if judged.other_split else []
 
 
 def _has_same_tokens(student: ModelSource, teacher: ModelSource) -> bool:

@@ -42,7 +42,7 @@ class DistillKeywords(RecipeKeywords, total=False):
     json_schema: Annotated[Location | None, Flag("A file with the JSON Schema that every reply must follow.", str, "FILE")]
     max_new_tokens: Annotated[int | None, Flag("The maximum tokens in a reply. By default all the room that the prompt leaves in --max-length.", int, "N")]
     temperature: Annotated[float | None, Flag("The temperature at which the teacher writes its replies: by default 0, which is greedy.", float, "X")]
-    test: Annotated[Location | Sequence[Location] | None, Flag("A file of prompts on which to judge the student, in place of held-out rows of --data. Repeatable.", str, "FILE", multiple=True)]
+    test: Annotated[Source | Sequence[Source] | None, Flag("A file of prompts on which to judge the student, in place of held-out rows of --data. Repeatable.", str, "FILE", multiple=True)]
     gold_field: Annotated[str | None, Flag("The field or path that holds the right answer.", str, "FIELD")]
     answer_pattern: Annotated[Location | None, Flag("A regular expression that extracts the answer from a longer reply.", str, "REGEX")]
     scorer: Annotated[Location | None, Flag("Your own function that scores a reply, as FILE:FUNCTION.", str, "FILE:FUNCTION")]

@@ -15,10 +15,10 @@ from cachepipe.data.reading.messages import chat_fields, read_reply_message
 from cachepipe.data.reading.passages import Passage, read_passages
 from cachepipe.data.reading.sampled_lines import OWN_FIELDS
 from cachepipe.data.reading.token_ids import CARRIED, CONSTRAINT, TEACHER_SYSTEM
-from cachepipe.data.reading.working_copy import source_of_dataset
+from cachepipe.data.reading.working_copy import keeping_datasets, source_of_dataset
 from cachepipe.data.rendering.context import TeacherContext, make_renderer
 from cachepipe.data.rendering.renderer import Renderer
-from cachepipe.data.rendering.split import FEWEST_COMMON_ROWS, SAMPLE_ROWS, SMALL_DATA_ROWS, Splitter
+from cachepipe.data.rendering.split import FEWEST_COMMON_ROWS, SAMPLE_ROWS, SMALL_DATA_ROWS, Splitter, normalised
 from cachepipe.data.rendering.stops import StopTokens
 from cachepipe.data.rendering.template_set import markup_pattern, template_fingerprint
 from cachepipe.data.rows import (
@@ -64,8 +64,10 @@ __all__ = [
     "count_unread",
     "ending_of",
     "fixed_fraction",
+    "keeping_datasets",
     "make_renderer",
     "markup_pattern",
+    "normalised",
     "open_corpus",
     "public_name",
     "read_passages",

@@ -97,12 +97,9 @@ def loss_defaults(run: RunSetup) -> Recipe:
     if not (run.has_weights and run.recipe.loss.control_variate):
         return with_tail_defaults(run.recipe, run.data.ledgers, run.recipe.train.epochs)
     began = run.recorded["loss"]
-    name = (
-        "control_variate"
-        if is_control_variate_unset(run.recipe.loss) and not began["control_variate"]
-        else "tail_weight"
-    )
-    return with_defaults(run.recipe, {"loss": {name: began[name]}})
+    if is_control_variate_unset(run.recipe.loss) and not began["control_variate"]:
+        return with_defaults(run.recipe, {"loss": {"control_variate": False}})
+    return with_defaults(run.recipe, {"loss": {"tail_weight": began["tail_weight"]}})
 
 
 def student_spec(recipe: Recipe, source: ModelSource, tokenizer: Any, formats: Sequence[ChatFormat]) -> StudentSpec:

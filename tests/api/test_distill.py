@@ -6,6 +6,7 @@ import shutil
 import weakref
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 
@@ -76,7 +77,12 @@ def test_a_dry_run_writes_nothing_and_mistakes_are_refused_before_the_teacher_ru
     planned = run("distill", dry_run=True, layers=1, **job | {"student": saved(swap=("a", "b"))})
     assert planned["steps"] == ["sample", "cache", "retokenize", "prune", "train", "export", "eval"]
     assert planned["rows"] == 24 and planned["student_parameters"] == tiny.model().num_parameters()
+    shouted = tiny.write_rows(
+        tmp_path / "up.jsonl", [{"question": f"{w.upper()}  {n} "} for w in tiny.WORDS for n in "01"]
+    )
     mistakes = [
+        ({"test": shouted}, "Most prompts"),
+        ({"test": tiny.write_rows(tmp_path / "train.jsonl", [{"question": "a", "split": "train"}])}, "split is empty"),
         ({"gold_field": "lable"}, "lable"),
         ({"eval_fraction": 0}, "--test"),
         ({"layers": 9}, "--layers"),
@@ -127,24 +133,30 @@ def test_logs_keep_their_own_replies(has_teacher, saved, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_edited_scorer_is_refused_and_then_judges_again_without_the_teacher(job, tmp_path):
+def test_other_judging_trains_nothing_and_gives_the_figures_of_a_new_job(job, tmp_path):
     (scorer := tmp_path / "checks.py").write_text("def score(reply, example):\n    return 0.25\n")
-    rows = [{"question": word, "decoded": "cache"} for word in tiny.WORDS[:3]]
-    job |= {
-        "scorer": f"{scorer}:score",
-        "test": tiny.write_rows(tmp_path / "test.jsonl", rows),
-        "gold_field": "decoded",
-    }
+    left_out, learned = f"{tiny.WORDS[0]} 0", f"{tiny.WORDS[1]} 0"
+    rows = [{"question": word, "decoded": "cache", "other": "token"} for word in (left_out, *tiny.WORDS[:3])]
+    test = tiny.write_rows(tmp_path / "test.jsonl", rows[:3])
+    job |= {"scorer": f"{scorer}:score", "test": test, "gold_field": "decoded", "eval_fraction": 0, "layers": 1}
     made = run("distill", **job)
     assert made["answers"]["score"] == 0.25 and made["answers"]["teacher_accuracy"] is not None
-    scorer.write_text(scorer.read_text().replace("0.25", "0.75"))
-    assert "scorer" in run("distill", code=2, **job).err
-    for name in ("run", "model"):
-        shutil.rmtree(tmp_path / "job" / name)
-    again = run("distill", **job)
-    assert (
-        again["answers"]["score"] == again["answers_before"]["score"] == 0.75 and "cache is already done" in again.err
-    )
+    kept = [tmp_path / "job" / name for name in ("run/metrics.jsonl", "replies.jsonl", "test-replies.jsonl")]
+    times = [path.stat().st_mtime_ns for path in kept]
+
+    scorer.write_text("def score(reply, example):\n    return len(reply)\n")
+    assert run("distill", **job)["answers"]["score"] != 0.25
+    job |= {"gold_field": "other", "answer_pattern": r"\w+", "test": tiny.write_rows(test, rows)}
+    again, new = run("distill", **job), run("distill", **job | {"out": tmp_path / "new"})
+    assert again["answers"]["prompts"] == 4
+    for name in ("answers", "answers_before"):
+        assert {**again[name], "sources": 0, "disagreements": 0} == {**new[name], "sources": 0, "disagreements": 0}
+
+    leaky = tiny.write_rows(tmp_path / "leaky.jsonl", [*rows, {"question": f" {learned.upper()}", "other": "token"}])
+    assert "1 of the 5 prompts" in run("distill", code=2, **job | {"test": leaky}).err
+    assert "optimizer.lr" in run("distill", code=2, lr=0.5, **job).err
+    assert "answers.best" in run("distill", code=2, **job | {"set": BRIEF | {"answers.best": "accuracy"}}).err
+    assert times == [path.stat().st_mtime_ns for path in kept]
 
 
 @pytest.mark.slow
@@ -154,6 +166,9 @@ def test_a_base_student_takes_the_teachers_template_and_logs_are_judged_against_
     job |= {"student": student, "data": data, "choices": None, "keep_replies": True, "max_length": 48}
     made = run("distill", test=tiny.write_rows(tmp_path / "test.jsonl", [{"question": "new"}]), **job)
     assert made["answers"]["agreement"] is not None and made["answers"]["prompts"] == 1
+    again = run("distill", test=tmp_path / "test.jsonl", answer_pattern="(?s).+", **job)
+    assert again["answers_before"]["disagreements"] == made["answers_before"]["disagreements"]
+    assert run("distill", **job)["answers"]["sources"] == ["logs.jsonl"]
 
 
 @pytest.mark.slow
@@ -182,3 +197,20 @@ def test_the_demo_leaves_an_older_demos_work_alone(saved, tmp_path, monkeypatch)
     again = run("demo", out=tmp_path, json=False)
     assert "the untrained student" in again.out and "topics is already done" in again.err
     assert [path.read_text() for path in older] == ["older"] * 4
+
+
+@pytest.mark.slow
+def test_datasets_last_through_every_step_and_rows_marked_train_are_not_judged(job, tmp_path):
+    rows = [json.loads(line) for line in job["data"].read_text().splitlines()]
+    rows = [row | {"split": "test" if n % 6 == 5 else "train"} for n, row in enumerate(rows)]
+    job |= {"data": datasets.Dataset.from_list(rows), "test": datasets.Dataset.from_list(rows), "gold_field": "label"}
+    settings = job.pop("set") | {"distill.timing": True, "answers.prompts": 3, "storage.local_dir": tmp_path / "local"}
+    made = cachepipe.distill(**job, settings=settings)
+    lines = [json.loads(line) for line in (tmp_path / "job/test-replies.jsonl").read_text().splitlines()]
+    assert [line["messages"][0]["content"] for line in lines] == [row["question"] for row in rows[5:18:6]]
+    right = sum(line["messages"][1]["content"] == "token" for line in lines)
+    assert made.answers.prompts == 3 and made.answers.teacher_accuracy == pytest.approx(right / 3) and made.speed
+    again = cachepipe.evaluate(
+        generate=True, student=made.model, data=job["test"], prompt_field="question", max_new_tokens=2
+    )
+    assert again.answers.prompts == 4 and not list(tmp_path.rglob("*.dataset.jsonl"))

@@ -17,7 +17,7 @@ import re
 import secrets
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -290,6 +290,16 @@ def source_of_dataset(dataset: Any, storage: StorageSettings, data: DataSettings
         name = xxhash.xxh3_128_hexdigest(content_hash.digest(), seed=os.getuid())  # users may share the folder
         path = partial_path.replace(folder / f"cachepipe-{name}.dataset.jsonl")
     return SourceSettings(path=str(path))
+
+
+@contextmanager
+def keeping_datasets(sources: Iterable[SourceSettings], storage: StorageSettings) -> Iterator[None]:
+    """Keep these copies of `Dataset`s until the block succeeds. Otherwise their first reader would remove them."""
+    copies = WorkingCopies(storage.index_folder)
+    copies.datasets += [Path(source.path) for source in sources]
+    copies.use_folder(storage.index_folder)
+    yield
+    copies.remove_kept()
 
 
 def is_dataset_copy(source: SourceSettings) -> bool:

@@ -130,7 +130,7 @@ def _whole_key(content: Content) -> int:
         return _hash(content.input_ids.astype("<i8").tobytes())
     if isinstance(content, Chat):
         return _hash(b"\0".join(map(_message_key, content.messages)))
-    return _hash(_normalised(content.text) if isinstance(content, Text) else b"")
+    return _hash(normalised(content.text) if isinstance(content, Text) else b"")
 
 
 def _hash(data: bytes) -> int:
@@ -140,9 +140,9 @@ def _hash(data: bytes) -> int:
 def _message_key(message: Message) -> bytes:
     # Call ids are left out: they differ between copies of one conversation.
     calls = [json.dumps([call.name, call.arguments], sort_keys=True) for call in message.tool_calls]
-    return _normalised(" ".join([message.role, message.reasoning, message.content, *calls]))
+    return normalised(" ".join([message.role, message.reasoning, message.content, *calls]))
 
 
-def _normalised(text: str) -> bytes:
+def normalised(text: str) -> bytes:
     """Encode text so that Unicode form, letter case and white space make no difference."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).encode()

@@ -39,6 +39,7 @@ class AnswerTest:
     recipe: Recipe
     prompts: PromptSet
     input_ids: Sequence[Ids]
+    tokenizer: Any  # a copy of the student's
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same for the figures of a resumed run to be comparable. It holds no path."""
@@ -93,7 +94,7 @@ def answer_test(recipe: Recipe, data: TrainingData, student: StudentSpec) -> Ans
     prompts, (input_ids,) = prompts.rendered([(reader.renderer, position_limit(student.source.meta_model)[0])])
     check_judging(recipe, has_teacher=any(each.teacher for each in prompts.items))
     log.info("The student's answers are judged on %s prompts.", f"{len(input_ids):,}")
-    return AnswerTest(recipe, prompts, input_ids)
+    return AnswerTest(recipe, prompts, input_ids, reader.tokenizer)
 
 
 def check_judging(recipe: Recipe, *, has_teacher: bool) -> None:

@@ -58,6 +58,7 @@ class PromptSet:
     items: Sequence[Prompt]
     sources: list[str]
     skipped: dict[str, int]
+    other_split: int = 0  # rows that were passed over because of their `split`
 
     def clusters(self) -> Clusters:
         rows = np.array([xxhash.xxh3_64_intdigest(each.source.encode()) for each in self.items], np.uint64)
@@ -107,8 +108,9 @@ def prompts_from_data(recipe: Recipe, reader: ReplyReader, split: str, most: int
     settings = recipe.data.model_copy(update={"sources": sources, "max_rows": None})
     corpus = open_corpus(settings, recipe.storage, keeps_others=True)
     skipped = Counter[str]()
-    found = (_prompt_of_row(row, reader, gold_field) for row in _rows(corpus) if _is_in_split(row, split))
+    found = (_prompt_of_row(row, reader, gold_field) if _is_in_split(row, split) else "split" for row in _rows(corpus))
     items = list(islice(_counting_skips(found, skipped), most))
+    other_split = skipped.pop("split", 0)
     corpus.remove_copies()
     names = [short_name(each.name, each.fingerprint) for each in corpus.sources]
     _require_prompts(items, names, skipped)
@@ -119,7 +121,7 @@ def prompts_from_data(recipe: Recipe, reader: ReplyReader, split: str, most: int
         log.warning("%d of %d prompts have no %r, and do not count for accuracy.", missing, len(items), gold_field)
     if gold_field and all(_reply_is_gold(each, gold_field) for each in items):
         items = [replace(each, teacher=None) for each in items]
-    return PromptSet(items, names, dict(skipped))
+    return PromptSet(items, names, dict(skipped), other_split)
 
 
 def _rows(corpus: Corpus) -> Iterator[Row]:
@@ -215,7 +217,10 @@ def _require_prompts(items: Sequence[Prompt], sources: Sequence[str], skipped: M
     problem = f"There is no prompt to answer in {', '.join(sources)}"
     if skipped:
         raise InputError(f"{problem} ({_listed(skipped)}).", "Give chats or prompts that fit the model.")
-    raise InputError(f"{problem}, since the split is empty.", "Hold some prompts out, or give `eval` --split all.")
+    raise InputError(
+        f"{problem}, since the split is empty.",
+        "Hold some prompts out, change the rows' `split`, or give `eval` --split all.",
+    )
 
 
 def _listed(skipped: Mapping[str, int]) -> str:
