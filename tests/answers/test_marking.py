@@ -43,6 +43,7 @@ def judged(rows, texts, folder, template=tiny.TEMPLATE, **settings):
     ("first", "second", "is_equal"),
     [
         (" New  York\n", "new york", True),
+        ("caf\u00e9", "cafe\u0301", True),
         ("yes.", "yes", False),
         ("1,200.50", "1200.5", True),
         ("007", "7", False),

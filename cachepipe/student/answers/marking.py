@@ -4,6 +4,7 @@ import json
 import math
 import re
 import runpy
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -102,7 +103,7 @@ class Marker:
 
 def comparable(text: str) -> object:
     """Return a JSON object or array by value, a number by value, and other text without its case and extra space."""
-    text = text.strip()
+    text = unicodedata.normalize("NFC", text.strip())  # a file may store accents as separate characters
     if _NUMBER.fullmatch(text):
         return Decimal(text.replace(",", ""))
     if text.startswith(("{", "[")):
