@@ -14,8 +14,8 @@ from cachepipe.cache.format.records import TargetsRecord
 from cachepipe.cache.format.states import StoredStates
 from cachepipe.config.models import DraftSettings
 from cachepipe.core.targets import SparseTargets
-from cachepipe.draft.architecture import Architecture
-from cachepipe.draft.model import DraftModel
+from cachepipe.draft.eagle3.architecture import Eagle3Architecture
+from cachepipe.draft.eagle3.model import Eagle3Model
 from cachepipe.draft.objective import DraftObjective
 from cachepipe.kernels.blocks import LigerOps
 from cachepipe.losses.chunked import Term
@@ -110,7 +110,7 @@ def draft(count=16, length=512):
     """The passes of a draft for Qwen3-8B at depth 3, without AdamW. Three quarters of the tokens are learned."""
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
     sizes |= {"head_dim": 128, "vocab_size": QWEN3_HEAD_ROWS, "draft_vocab_size": 32_000}
-    shape = Architecture(layers=(1, 17, 32), rope_theta=1e6, max_position_embeddings=40_960, **sizes)
+    shape = Eagle3Architecture(layers=(1, 17, 32), depth=3, rope_theta=1e6, max_position_embeddings=40_960, **sizes)
     tokens, channels = count * length, torch.empty(count, 4096)
     stored = {"": torch.empty(tokens, 1024, dtype=torch.uint8), ".scale": torch.empty(tokens)}
     states = StoredStates(stored | {".mean": channels, ".spread": channels}, [length] * count, bits=2)
@@ -119,10 +119,10 @@ def draft(count=16, length=512):
     batch = MicroBatch(documents(count, length), [LossGroup(positions, positions, [outputs])], [])
     for fused, blocks in BLOCKS.items():
         with torch.device("meta"):
-            model = DraftModel(shape, torch.empty(QWEN3_HEAD_ROWS, 4096, dtype=HALF), torch.arange(32_000))
+            model = Eagle3Model(shape, torch.empty(QWEN3_HEAD_ROWS, 4096, dtype=HALF), torch.arange(32_000))
         model.fuse(fused)
         with counting() as counter:
-            backward(DraftObjective(model, DraftSettings(), GPU, caches=1, exact_width=0)(batch)[0])
+            backward(DraftObjective(model, DraftSettings(loss="kl"), GPU, caches=1, exact_width=0)(batch)[0])
         moved, note = counter.total(kind="elementwise").bytes, estimate(counter.total(), tokens)
         harness.report(f"a draft for Qwen3-8B, {blocks}: elementwise MB per token", moved / tokens / 1e6, note=note)
 

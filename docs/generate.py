@@ -67,6 +67,7 @@ Settings marked †, and all of `[log]` and `[storage]`, may change when a train
 OBJECTS = {"manifest": "Manifest", "like": "Manifest", "reuse": "Manifest", "data": "Source", "test": "Source"}
 METAVARS = dict.fromkeys(("system_prompt", "examples", "json_schema", "test"), "FILE")
 METAVARS |= {"choices": "A,B,C", "answer_pattern": "REGEX", "scorer": "FILE:FUNCTION"}
+BARE = {"for_draft": "eagle3"}  # the flags that may stand without a value, or be True in Python
 # Keywords that decide a function's return type. The function declares them itself, for its overloads.
 OVERLOADED = {DryRunOptions: "dry_run", DistillOptions: "dry_run", EvalOptions: "student"}
 
@@ -116,6 +117,8 @@ def flag_of(keyword, field):
     parses_text = any(isinstance(each, BeforeValidator) for each in (*kinds, *field.metadata))
     if choices := choices_of(field):
         literal = f"Literal[{json.dumps(choices)[1:-1]}]"
+        if keyword in BARE:
+            return f"bool | {literal}", choices, None, False
         return (literal, str, f"[{'|'.join(choices)}]", False) if parses_text else (literal, choices, None, False)
     if bool in kinds:
         return "bool", bool, None, False
@@ -147,6 +150,7 @@ def keywords_module():
             text += f" [default: {default}]" if (default := shown_default(command, keyword, field)) else ""
             kind = kind.__name__ if isinstance(kind, type) else f"({json.dumps(kind)[1:-1]})"
             flag = [json.dumps(text), kind, *([json.dumps(metavar)] if metavar else []), *["multiple=True"] * multiple]
+            flag += [f'bare="{BARE[keyword]}"'] if keyword in BARE else []
             lines[keyword] = f"    {keyword}: Annotated[{python} | None, Flag({', '.join(flag)})]\n"
         name, base = command.name.title(), "RecipeKeywords" if command.reads else "TypedDict"
         own = lines.pop(OVERLOADED.get(command.options), None)

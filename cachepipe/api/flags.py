@@ -18,6 +18,7 @@ class Flag:
     type: type | tuple[str, ...] = str  # of each value, or the choices
     metavar: str | None = None
     multiple: bool = False
+    bare: str | None = None  # the value that the flag has without one
 
 
 class RecipeKeywords(TypedDict, total=False):

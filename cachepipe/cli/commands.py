@@ -177,11 +177,11 @@ def prune(**keywords: Any) -> Printout:
 
 @command("draft", kw.AllDraftKeywords)
 def draft(dry_run: bool = False, **keywords: Any) -> Printout | None:
-    """Train an EAGLE 3.1 draft model for speculative decoding in vLLM or SGLang. Running it again resumes.
+    """Train a DSpark, DFlash or EAGLE 3.1 draft for speculative decoding. Running it again resumes.
 
     \b
     Examples:
-      cachepipe cache --teacher Qwen/Qwen3-8B --data answers.jsonl --for-draft --out caches/answers
+      cachepipe cache --teacher Qwen/Qwen3-8B --data answers.jsonl --for-draft dspark --out caches/answers
       cachepipe draft --manifest caches/answers --epochs 5 --out runs/draft
     """
     if dry_run:

@@ -63,6 +63,8 @@ def _option(keyword: str, flag: Flag) -> click.Option:
     if flag.type is bool:
         return click.Option(names, is_flag=True, default=None, help=flag.help)
     kind = click.Choice(flag.type) if isinstance(flag.type, tuple) else flag.type
+    if flag.bare:
+        return click.Option(names, type=kind, is_flag=False, flag_value=flag.bare, help=flag.help)
     return click.Option(names, type=kind, metavar=flag.metavar, multiple=flag.multiple, help=flag.help)
 
 

@@ -304,7 +304,7 @@ DRAFT = Command(
     flags={
         **_MANIFEST,
         **_flags("train", "out"),
-        **_flags("draft", "depth", "vocab_size", "loss", "init"),
+        **_flags("draft", "method", "depth", "blocks", "vocab_size", "loss", "init"),
         **_LENGTH,
         **_RUN,
         **_SEVERAL_CACHES,

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from cachepipe.config.base import Changeable, Names, Numbers, Section, TokenCount
 
+DraftMethod = Literal["eagle3", "dspark", "dflash"]
+MAX_DRAFT_DEPTH = 32
 Dtype = Literal["auto", "fp32", "bf16"]
 WEIGHT_CHANGES = ("random_init", "keep_layers", "grow_to", "reset_layers")  # already applied to a trained model
 MODEL_CHANGES = (*WEIGHT_CHANGES, "quantize", "group_size")
@@ -120,14 +122,23 @@ class PruneSettings(Section):
 
 
 class DraftSettings(Section):
-    """An EAGLE 3.1 draft model, which has one transformer block of the teacher's hidden size."""
+    """A draft model for speculative decoding. Its transformer blocks have the teacher's sizes."""
 
-    depth: int = Field(default=3, ge=1, le=16)
-    """The number of tokens ahead that the draft learns to predict."""
+    method: DraftMethod | None = None
+    """The kind of draft. By default that of `init`, or the one that the cache was made for, or else `eagle3`."""
+    depth: int | None = Field(default=None, ge=1, le=MAX_DRAFT_DEPTH)
+    """The number of tokens ahead that the draft learns to predict: by default 3 for `eagle3`, and otherwise 7."""
     vocab_size: int | None = Field(default=None, ge=2)
     """The draft proposes only this many tokens, the teacher's most probable: by default up to 32,000."""
-    loss: Literal["kl", "hybrid"] = "kl"
-    """`kl` is forward KL. `hybrid` shifts from forward KL to the acceptance rate as the draft improves."""
+    loss: Literal["kl", "hybrid", "tv"] | None = None
+    """`kl` is forward KL, `tv` is mostly the total variation, and `hybrid` shifts from the first to the second as the
+    draft improves. By default `tv` for `dspark`, and otherwise `kl`."""
+    blocks: int | None = Field(default=None, ge=1, le=64)
+    """The number of transformer blocks of a `dspark` or `dflash` draft: by default 5."""
+    anchors: int | None = Field(default=None, ge=1)
+    """The most positions of a document from which `dspark` or `dflash` drafts in one step: by default 512."""
+    markov_rank: int | None = Field(default=None, ge=1, le=4096)
+    """The rank of the Markov head of a `dspark` draft: by default 256."""
     layers: Numbers = Field(default=[])
     """The teacher's blocks whose outputs the draft reads. By default all that the cache stores."""
     init: str | None = None

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, ByteSize, Field, JsonValue, field_validator, model_validator
 
 from cachepipe.config.base import Section, Seed, TokenCount
-from cachepipe.config.models import ModelSettings
+from cachepipe.config.models import DraftMethod, ModelSettings
 
 StateDtype = Literal["bf16", "int8", "fp32"]
 HiddenDtype = Literal["bf16", "int8", "int4", "int2", "fp32"]
@@ -125,6 +125,10 @@ def _layer_names(value: object) -> object:
 HiddenLayers = Annotated[list[str], BeforeValidator(_layer_names)]
 
 
+def _draft_method(value: object) -> object:
+    return {True: "eagle3", False: None}[value] if isinstance(value, bool) else value
+
+
 class CacheSettings(Section):
     """What stage one stores, and where."""
 
@@ -152,8 +156,8 @@ class CacheSettings(Section):
     """Layers whose hidden states to store: `embed`, a block's number or `final`, such as `embed,1,9,final`."""
     hidden_dtype: HiddenDtype = "bf16"
     """How hidden states are stored. With `for_draft` it is `int2` by default."""
-    for_draft: bool = False
-    """Also store the hidden states that `cachepipe draft` needs: by default three blocks, in 2 bits."""
+    for_draft: Annotated[DraftMethod | None, BeforeValidator(_draft_method)] = None
+    """Also store the hidden states that this method of `cachepipe draft` reads, in 2 bits. Alone it means `eagle3`."""
     seed: Seed = 0
     """Seeds the tail samples and the order in which units are produced."""
     max_tokens: TokenCount | None = None

@@ -13,6 +13,7 @@ from transformers.utils.hub import cached_file
 from cachepipe.core.lineage import Lineage
 from cachepipe.core.tensor_files import TensorInfo, write_tensors
 from cachepipe.draft.architecture import Architecture
+from cachepipe.draft.methods import METHODS, method_of
 from cachepipe.draft.model import DraftModel, probe_logits
 from cachepipe.errors import InputError, first_line
 from cachepipe.models.cards import write_card
@@ -22,7 +23,7 @@ from cachepipe.models.weight_files import find_weight_files, open_weights
 from cachepipe.training.objective import Exporter
 from cachepipe.version import VERSION
 
-EMBEDDINGS = "embed_tokens.weight"
+EMBEDDINGS, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class DraftExporter(Exporter):
@@ -34,7 +35,9 @@ class DraftExporter(Exporter):
         write_draft(self._model, weights, folder)
         if self._lineage:
             summary = f"Trained with cachepipe {VERSION}. It holds a copy of its teacher's embeddings."
-            write_card(self._lineage, folder, "An EAGLE 3 draft", summary, tags=["eagle3", "cachepipe"])
+            architecture = self._model.architecture
+            title = f"{architecture.title} draft"
+            write_card(self._lineage, folder, title, summary, tags=[architecture.method, "cachepipe"])
 
     def check(self, folder: Path, input_ids: Tensor, expected: Tensor, tolerance: float) -> None:
         cpu = torch.device("cpu")
@@ -94,8 +97,11 @@ class SavedDraft:
         try:
             config = json.loads(_config_file(location).read_bytes())
             files = find_weight_files(location, None) or [Path(str(cached_file(location, "pytorch_model.bin")))]
-            architecture = Architecture.from_config(config, default_layers)
-            saved = cls(architecture, files, Architecture.from_config(config, [-1]) == architecture)
+            if (method := method_of(config)) is None:
+                raise ValueError("it is not an EAGLE 3, DSpark or DFlash draft")
+            kind = METHODS[method].architecture_type
+            architecture = kind.from_config(config, default_layers)
+            saved = cls(architecture, files, kind.from_config(config, [-1]) == architecture)
             saved.model(torch.empty(0))
         except ValidationError as error:
             detail = error.errors()[0]
@@ -108,7 +114,7 @@ class SavedDraft:
             cause = first_line(error)
         else:
             return saved
-        raise InputError(f"Cannot start from the draft {name}: {cause.rstrip('.')}.")
+        raise InputError(f"Cannot load the draft {name}: {cause.rstrip('.')}.")
 
     def weights(self) -> dict[str, Tensor]:
         """Return the draft's tensors as lazy tensors, under the names that `DraftModel` uses."""
@@ -119,7 +125,10 @@ class SavedDraft:
         return {name.replace("midlayer.", "layers.0."): lazy_copy(tensor) for name, tensor in stored.items()}
 
     def model(self, embeddings: Tensor) -> DraftModel:
-        """Build the draft with these embeddings, and with lazy weights in fp32."""
+        """Build the draft with these embeddings, and with lazy weights. Those that train are in fp32.
+
+        If the files have no lm_head, the draft shares its teacher's, which the caller must pass to `set_lm_head`.
+        """
         architecture, weights = self.architecture, self.weights()
         ids = torch.arange(architecture.draft_vocab_size)
         if architecture.draft_vocab_size < architecture.vocab_size:
@@ -129,13 +138,16 @@ class SavedDraft:
             if len(ids.unique()) < len(ids) or not 0 <= ids.min() <= ids.max() < architecture.vocab_size:
                 raise ValueError("its d2t does not give distinct ids of the teacher")
         with torch.device("meta"):
-            model = DraftModel(architecture, embeddings, ids)
+            model = METHODS[architecture.method](architecture, embeddings, ids)
         wanted = {name: list(weight.shape) for name, weight in model.state_dict().items()}
+        if LM_HEAD not in weights and len(ids) == architecture.vocab_size:
+            del wanted[LM_HEAD]
         found = {name: list(each.shape) for name, each in weights.items() if name not in ("d2t", "t2d", EMBEDDINGS)}
         for name in sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
             raise ValueError(
                 f"its {name} is {found.get(name, 'missing')}, and its config with {len(architecture.layers)} "
                 f"layer(s) of the teacher calls for {wanted.get(name, 'none')}"
             )
-        model.load_state_dict({name: weights[name].float() for name in wanted}, assign=True)
+        dtypes = {name: weight.dtype for name, weight in model.state_dict().items()}
+        model.load_state_dict({name: weights[name].to(dtypes[name]) for name in wanted}, strict=False, assign=True)
         return model

@@ -1,4 +1,4 @@
-"""Find the engines that can serve a teacher with an EAGLE 3 draft, and the commands that start them."""
+"""Find the engines that can serve a teacher with a draft, and the commands that start them."""
 
 import json
 import shlex
@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from cachepipe.cache.format.records import TeacherBuild, TeacherRecord
+from cachepipe.config.models import DraftMethod
 from cachepipe.config.teacher import TeacherSettings
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import text_config
@@ -53,13 +54,15 @@ def teacher_build(source: ModelSource) -> TeacherBuild:
     )
 
 
-def drafting_engines(build: TeacherBuild, layers: Sequence[int]) -> dict[str, list[str]]:
+def drafting_engines(build: TeacherBuild, method: DraftMethod, layers: Sequence[int]) -> dict[str, list[str]]:
     """Map each engine that serves a draft of these blocks of the teacher to the flags that it needs for that."""
     engines: dict[str, list[str]] = {}
     if build.architecture in VLLM_NATIVE:
         engines["vllm"] = []
     elif build.plain_attention and build.architecture not in _FAILS_IN_BACKEND:
         engines["vllm"] = ["--model-impl", "transformers"]  # that runs transformers' own code, and taps any block
+    if method != "eagle3":  # how SGLang reads a block draft has not been checked
+        return engines
     # SGLang taps a state as it enters the next block, so never the last. It skips the draft's projection of a single
     # state. For DeepSeek, it takes a list that does not start at 1 to name the blocks that the states enter.
     is_misread = build.architecture.startswith("Deepseek") and min(layers) != 1
@@ -68,10 +71,14 @@ def drafting_engines(build: TeacherBuild, layers: Sequence[int]) -> dict[str, li
     return engines
 
 
-def require_drafting_engine(name: str, build: TeacherBuild, layers: Sequence[int], *, cure: str) -> None:
+def require_drafting_engine(
+    name: str, build: TeacherBuild, method: DraftMethod, layers: Sequence[int], *, cure: str
+) -> None:
     """Refuse a teacher, or a choice of its blocks, if no engine could serve the draft."""
-    if drafting_engines(build, layers):
+    if drafting_engines(build, method, layers):
         return
+    if method != "eagle3":
+        raise InputError(f"vLLM does not serve {name}, a {build.architecture}, with a {method} draft. {cure}")
     if build.architecture in _SGLANG:
         raise InputError(
             f"Only SGLang serves a {build.architecture} with a draft, and it would not read the blocks "
@@ -80,13 +87,16 @@ def require_drafting_engine(name: str, build: TeacherBuild, layers: Sequence[int
     raise InputError(f"Neither vLLM nor SGLang serves {name}, a {build.architecture}, with an EAGLE 3 draft. {cure}")
 
 
-def serve_commands(teacher: TeacherRecord, layers: Sequence[int], draft: str, depth: int) -> dict[str, str]:
+def serve_commands(
+    teacher: TeacherRecord, method: DraftMethod, layers: Sequence[int], draft: str, depth: int
+) -> dict[str, str]:
     """Return the shell command that serves the teacher with this draft, for each engine that does.
 
-    A teacher whose `build` is unknown is taken to be one that both engines serve.
+    A teacher whose `build` is unknown is taken to be one that the method's engines serve.
     """
     build = teacher.build
-    engines = drafting_engines(build, layers) if build else {"vllm": [], "sglang": []}
+    unchecked: dict[str, list[str]] = {"vllm": [], "sglang": []} if method == "eagle3" else {"vllm": []}
+    engines = drafting_engines(build, method, layers) if build else unchecked
     shared = ["--revision", teacher.revision] if teacher.revision else []
     shared += ["--trust-remote-code"] if build and build.remote_code else []
     changes = TeacherSettings.model_construct(engine="vllm", vllm=teacher.engine_changes).engine_changes()
@@ -94,7 +104,7 @@ def serve_commands(teacher: TeacherRecord, layers: Sequence[int], draft: str, de
     if "vllm" in engines and not changes.keys() & {"hf_config_path", "model_weights"}:  # a cache keeps no such path
         words = ["vllm", "serve", teacher.name, *shared, *engines["vllm"]]
         words += [word for key, value in changes.items() for word in _vllm_flag(key, value)]
-        speculation = json.dumps({"method": "eagle3", "model": draft, "num_speculative_tokens": depth})
+        speculation = json.dumps({"method": method, "model": draft, "num_speculative_tokens": depth})
         # By default it binds all addresses.
         commands["vllm"] = shlex.join([*words, "--host", "127.0.0.1", "--speculative-config", speculation])
     if "sglang" in engines and changes in ({}, {"quantization": "fp8"}):  # vLLM's other changes are its own

@@ -63,7 +63,7 @@ class ChunkedLoss:
 
     `needs` selects the gradients to compute: for the hidden states, the lm_head's weight and its bias. With
     `count_agreement`, `row_losses` records each row's loss, and `row_agreement` records whether the student's top token
-    matches the target's. Both are [terms, N].
+    matches the target's. Both are [terms, N]. With `trained_width`, only the weight's last columns get a gradient.
     """
 
     def __init__(
@@ -73,6 +73,7 @@ class ChunkedLoss:
         terms: Sequence[Term],
         *,
         needs: Sequence[bool] = (False, False, False),
+        trained_width: int | None = None,
         count_agreement: bool = False,
     ) -> None:
         self.device, self.dtype = hidden.device, matmul_dtype(hidden, lm_head)
@@ -83,8 +84,9 @@ class ChunkedLoss:
         self.sums = torch.zeros(len(terms), dtype=torch.promote_types(self.dtype, torch.float32), device=self.device)
         self.row_losses = self.sums.new_zeros(len(terms), len(hidden)) if count_agreement else None
         self.row_agreement = self.sums.new_zeros(len(terms), len(hidden)) if count_agreement else None
+        self._trained_width = trained_width or hidden.shape[1]
         self.hidden_gradient = torch.empty_like(self.hidden) if needs[0] else None
-        self.weight_gradient = self.sums.new_empty(lm_head.weight.shape) if needs[1] else None
+        self.weight_gradient = self.sums.new_empty(len(lm_head.weight), self._trained_width) if needs[1] else None
         self.bias_gradient = self.sums.new_zeros(len(lm_head.weight)) if needs[2] else None
 
     def run(self) -> Tensor:
@@ -108,7 +110,7 @@ class ChunkedLoss:
                 if self.hidden_gradient is not None:
                     torch.mm(raw_logits, weight, out=self.hidden_gradient[rows])
                 if self.weight_gradient is not None:
-                    _accumulate(self.weight_gradient, raw_logits.T, hidden, first=start == 0)
+                    _accumulate(self.weight_gradient, raw_logits.T, hidden[:, -self._trained_width :], first=start == 0)
             if not num_rows and self.weight_gradient is not None:
                 self.weight_gradient.zero_()
         return self.sums

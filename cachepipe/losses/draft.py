@@ -97,6 +97,13 @@ class DraftVocabulary:
         return DraftTargets(source, self._index[torch.cat(best)])
 
 
+class DraftHead(NamedTuple):
+    """The matrix [Vd, width] that turns a draft's outputs into logits."""
+
+    weight: Tensor
+    trained: Tensor | None  # the parameter that holds its last columns, or all of them. The rest are frozen.
+
+
 class RowScores(NamedTuple):
     """The metrics of each row of a draft's outputs. Each tensor is [M], and has no gradient."""
 
@@ -107,20 +114,23 @@ class RowScores(NamedTuple):
 
 
 def draft_loss(
-    hidden: Tensor, lm_head: Tensor, targets: DraftTargets, target_rows: Tensor, weights: Tensor
+    hidden: Tensor, head: DraftHead, targets: DraftTargets, target_rows: Tensor, weights: Tensor
 ) -> tuple[Tensor, RowScores]:
-    """Sum weights[0] * KL + weights[1] * (1 - acceptance) over the rows of `hidden` [M, H].
+    """Sum weights[0] * KL + weights[1] * (1 - acceptance) over the rows of `hidden` [M, width].
 
-    `lm_head` is [Vd, H], `target_rows` [M] holds each row's index into `targets`, and `weights` is [2, M].
+    `target_rows` [M] holds each row's index into `targets`, and `weights` is [2, M].
     """
-    head = LMHead(lm_head)
-    total, scores = with_gradients(hidden, head, partial(DraftLoss, hidden, head, targets, target_rows, weights))
+    trained = head.weight.detach() if head.trained is None else head.trained
+    build = partial(
+        DraftLoss, hidden, LMHead(head.weight), targets, target_rows, weights, trained_width=trained.shape[1]
+    )
+    total, scores = with_gradients(hidden, LMHead(trained), build)
     return total, RowScores(*scores)
 
 
-def score_draft(hidden: Tensor, lm_head: Tensor, targets: DraftTargets, target_rows: Tensor) -> RowScores:
+def score_draft(hidden: Tensor, head: DraftHead, targets: DraftTargets, target_rows: Tensor) -> RowScores:
     """Return the metrics of each row of `hidden`, without gradients. The arguments are those of `draft_loss`."""
-    return RowScores(*DraftLoss(hidden, LMHead(lm_head), targets, target_rows, None).run())
+    return RowScores(*DraftLoss(hidden, LMHead(head.weight), targets, target_rows, None).run())
 
 
 class DraftLoss(ChunkedLoss):
@@ -135,8 +145,9 @@ class DraftLoss(ChunkedLoss):
         weights: Tensor | None,
         *,
         needs: Sequence[bool] = (False, False, False),
+        trained_width: int | None = None,
     ) -> None:
-        super().__init__(hidden, lm_head, [], needs=needs, count_agreement=weights is None)
+        super().__init__(hidden, lm_head, [], needs=needs, trained_width=trained_width, count_agreement=weights is None)
         self._targets, self._target_rows, self._weights = targets, target_rows, weights
         self.sums = self.sums.new_zeros(len(RowScores._fields), len(hidden))
         may_fuse = hidden.is_cuda and self.dtype != torch.float64

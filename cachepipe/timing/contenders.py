@@ -83,11 +83,15 @@ def _with_draft(model: Contender, name: str, tokens: int) -> Contender:
         raise InputError(
             f"{name} is the draft of another model: its width or its blocks do not fit {model.source.name}."
         )
-    if (flags := drafting_engines(build, architecture.layers).get("vllm")) is None:
+    if (flags := drafting_engines(build, architecture.method, architecture.layers).get("vllm")) is None:
         raise InputError(f"vLLM does not serve {model.source.name}, a {build.architecture}, with a draft.")
     location = str(Path(name).expanduser())
     arguments: dict[str, JsonValue] = {"model_impl": flags[-1]} if flags else {}
-    arguments["speculative_config"] = {"method": "eagle3", "model": location, "num_speculative_tokens": tokens}
+    arguments["speculative_config"] = {
+        "method": architecture.method,
+        "model": location,
+        "num_speculative_tokens": tokens,
+    }
     return replace(
         model,
         settings=model.settings.model_copy(update={"vllm": arguments | model.settings.vllm}),

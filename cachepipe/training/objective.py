@@ -47,6 +47,7 @@ class Footprint:
     loss_per_token: int
     logits_per_token: int
     logits_rows: int  # the most tokens whose logits exist at once
+    most_per_document: int | None = None  # if only this many of a document's tokens go through the blocks
 
 
 class Costs(ABC):
@@ -81,6 +82,7 @@ class Objective(nn.Module, ABC):
     reads_all_states = False  # whether the stored layers are the model's input, at every position and in evaluation too
     new_parameters: Collection[str] = ()  # the names of the weights that `optimizer.new_layer_lr_ratio` applies to
     generates_text = False  # whether `generate_replies` is implemented
+    step = 0  # the training step that is being computed, for an objective that samples
     may_share_prefixes = False  # whether the settings allow it. `prepare` finds out whether the model does
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:

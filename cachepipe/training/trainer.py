@@ -235,6 +235,7 @@ class Trainer:
         # The random state depends only on the step, so a resumed run draws the same numbers as an uninterrupted one.
         torch.manual_seed(xxhash.xxh3_64_intdigest(f"{recipe.train.seed},{step},{dist.rank}".encode()))
 
+        self.objective.step = step
         self.objective.set_dropout(active=True)
         batch_sums: list[dict[str, torch.Tensor]] = []
         for number, batch in enumerate(micro_batches, 1):

@@ -10,11 +10,10 @@ from cachepipe import Targets
 from cachepipe.cache.format.records import TeacherShape
 from cachepipe.config.recipe import load_recipe
 from cachepipe.core.targets import ExactTargets, LMHead
-from cachepipe.draft.architecture import Architecture
-from cachepipe.draft.attention import Rows
-from cachepipe.draft.model import DraftModel
+from cachepipe.draft.methods import METHODS
+from cachepipe.draft.model import Rows
 from cachepipe.draft.train import prepare
-from cachepipe.losses.draft import DraftVocabulary, draft_loss
+from cachepipe.losses.draft import DraftHead, DraftVocabulary, draft_loss
 from cachepipe.models.lazy import materialize
 from cachepipe.training.data.sampler import ZippedCaches
 from cachepipe.training.distributed import DistContext
@@ -22,6 +21,7 @@ from cachepipe.training.evaluation import make_collator
 from tests import tiny
 from tests.commands import run
 from tests.draft import reference
+from tests.draft.block_reference import BlockDraft
 
 CPU = torch.device("cpu")
 EXACT = {"exact": True, "set": {"cache.exact_dtype": "fp32", "cache.hidden_dtype": "fp32"}}
@@ -34,12 +34,14 @@ def built(caches, tmp_path, **settings):
     materialize(objective := job.trainee.build_objective(CPU, "checked", **job.trainee.survey(CPU)), CPU)
     with torch.no_grad():
         for name, weight in objective.named_parameters():
-            weight.add_(0.2 * torch.randn_like(weight)) if weight.ndim == 1 else weight.mul_(1 + 2 * ("proj" in name))
+            is_constant = weight.ndim == 1 or not weight.any()
+            weight.add_(0.2 * torch.randn_like(weight)) if is_constant else weight.mul_(1 + 2 * ("proj" in name))
+    tmp_path.mkdir(exist_ok=True)
     objective.exporter().write(objective.model.state_dict(), tmp_path)
     datasets = [ZippedCaches({number: ledger}) for number, ledger in enumerate(job.data.ledgers)]
     examples = [example for dataset in datasets for example in dataset.in_production_order(held_out=None)]
     (batch,) = make_collator(objective, 10**6, DistContext(CPU))(examples)
-    return objective, batch, reference.Draft(tmp_path)
+    return objective, batch, (BlockDraft if objective.settings.anchors else reference.Draft)(tmp_path)
 
 
 def reference_scores(draft, caches, teacher, depth):
@@ -138,7 +140,9 @@ def test_sampled_targets_give_the_dense_loss_and_gradient_on_average():
     for targets in (Targets.from_logits(head.logits(states).expand(samples, -1), 6), ExactTargets(states, head, 1, 60)):
         rows = hidden.detach().float().repeat(len(targets), 1).requires_grad_()
         weights = torch.tensor([[0.3], [0.7]]).expand(2, len(rows))
-        loss, scores = draft_loss(rows, weight, vocabulary.restrict(targets), torch.arange(len(rows)), weights)
+        loss, scores = draft_loss(
+            rows, DraftHead(weight, None), vocabulary.restrict(targets), torch.arange(len(rows)), weights
+        )
         loss.backward()
         assert loss.item() / len(rows) == pytest.approx(expected.item(), abs=5e-3)
         assert scores.coverage.mean().item() == pytest.approx(teacher.sum().item(), abs=5e-3)
@@ -171,8 +175,9 @@ def test_the_vocabulary_has_the_most_teacher_mass_and_the_lm_head_starts_as_the_
     assert draft.weights["lm_head.weight"].equal(tiny.load(teacher).lm_head.weight[draft.ids].double())
 
 
+@pytest.mark.parametrize(("method", "per_token"), [("eagle3", 96), ("dspark", 3 * 96)])
 @pytest.mark.parametrize("lengths", [[1531], [509, 1022]])
-def test_no_tensor_grows_with_the_square_of_the_tokens(lengths):
+def test_no_tensor_grows_with_the_square_of_the_tokens(lengths, method, per_token):
     class Largest(TorchDispatchMode):
         elements = 0
 
@@ -183,10 +188,12 @@ def test_no_tensor_grows_with_the_square_of_the_tokens(lengths):
             )
             return result
 
-    shape = Architecture.for_teacher(TeacherShape(heads=4, kv_heads=2), [0], width=32, vocab_size=9, draft_vocab_size=9)
-    model, tokens = DraftModel(shape, torch.randn(9, 32), torch.arange(9)), sum(lengths)
+    sizes = {"draft_vocab_size": 9, "num_hidden_layers": 1, "mask_token_id": 0, "markov_rank": 4}
+    kind = METHODS[method]
+    shape = kind.architecture_type.for_teacher(TeacherShape(heads=4, kv_heads=2), [0], width=32, vocab_size=9, **sizes)
+    model, tokens = kind(shape, torch.randn(9, 32), torch.arange(9)), sum(lengths)
     positions = torch.cat([torch.arange(length) for length in lengths])
-    rows = Rows(lengths, positions, positions[1:].nonzero()[:, 0])
+    rows = Rows.of(lengths, positions[1:].nonzero()[:, 0], CPU)
     with Largest() as seen:
         model(torch.randint(9, (tokens,)), [torch.randn(tokens, 32)], rows, 3).sum().backward()
-    assert seen.elements <= 96 * tokens
+    assert seen.elements <= per_token * tokens

@@ -132,7 +132,7 @@ def test_what_cannot_make_a_draft_is_refused_by_name(job, cached, saved, teacher
         ({"set": {"draft.layers": "0,0"}}, "names a block twice"),
         ({"set": {"draft.devices": "tpu"}}, "draft.devices"),
         ({"vocab_size": 1000}, "the teacher has 259 tokens"),
-        ({"init": teacher}, "not an EAGLE 3 draft"),
+        ({"init": teacher}, "not an EAGLE 3, DSpark or DFlash draft"),
         ({"init": job["out"] / "nowhere"}, "no folder"),
         ({"init": "runs/draft/bset"}, "no folder of that name"),
     ]:
@@ -174,7 +174,7 @@ def test_a_run_can_start_from_an_eagle_3_draft_as_its_authors_publish_them(job, 
     for change, words in [
         ({"num_hidden_layers": 1.5}, "several blocks"),
         ({"norm_before_residual": True}, "norm_before_residual"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "scaled RoPE"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "dynamic RoPE"),
         ({"fc_norm": True}, "fc_norm.0.weight is missing"),
         ({"intermediate_size": -1}, "intermediate_size in its config"),
     ]:

@@ -13,7 +13,7 @@ def commands(architecture="LlamaForCausalLM", layers=(1, 3, 4), changes=None, **
     build = {"blocks": 8, "plain_attention": True, "remote_code": False, "adapter": False} | build
     build = TeacherBuild(architecture=architecture, **build)
     teacher = TeacherRecord(name="org/big", fingerprint="", build=build, engine_changes=changes or {})
-    return serve_commands(teacher, layers, "draft", 3)
+    return serve_commands(teacher, "eagle3", layers, "draft", 3)
 
 
 @pytest.mark.parametrize("dry_run", [False, True])

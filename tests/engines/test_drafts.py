@@ -30,7 +30,8 @@ def kept_by_our_unroll(draft, cache, out):
     materialize(objective := job.trainee.build_objective(CPU, "checked"), CPU)
     collator, kept = make_collator(objective, None, DistContext(CPU)), []
     for example in ZippedCaches.of(job.data.ledgers[0]).in_production_order(held_out=None):
-        kept += [count for row, count in objective.verifications(collator([example])[0]) if row + 2 < PROMPT + REPLY]
+        verified = objective.guesses(collator([example])[0]).verifications(objective.depth)
+        kept += [count for row, count in verified if row + 2 < PROMPT + REPLY]
     return kept
 
 

@@ -42,6 +42,7 @@ SPARSE_CODEC = "sparse/2"  # the default, which a new cache gets
 # The keys of `codec.SPARSE_CODECS`. That module imports torch, and this one must not.
 SPARSE_CODEC_NAMES = list(get_args(SparseCodecName))
 CONTEXT_CODEC = "planes+context/1"
+FOR_DRAFT_KEY = "for_draft"  # in a plan's provenance: the draft method that the cache was made for
 RETOKENIZED_KEY = "retokenized"  # this key and the next are in an identity's `data`
 CONTEXT_DROPPED_KEY = "teacher_context_dropped"
 StateCodec = Literal["bf16/1", "fp32/1", "int8/1", "int4/1", "int2/1"]

@@ -19,7 +19,7 @@ from cachepipe.errors import InputError
 from cachepipe.models.vocabulary import id_range, vocabulary_fingerprint
 from cachepipe.version import VERSION
 
-_INHERITED = ("row_order", "project", "source.", "teacher.")  # keys of a parent's provenance
+_INHERITED = ("row_order", "project", records.FOR_DRAFT_KEY, "source.", "teacher.")  # keys of a parent's provenance
 # Units are small, because a crash loses one and a reader holds one in memory. But each unit is also a file.
 _UNIT_TOKENS, _UNIT_BYTES, _UNIT_ROWS = 2**18, 2**29, 4096
 _FEWEST_UNITS, _MOST_UNITS = 16, 200_000

@@ -9,7 +9,7 @@ from cachepipe.models.loading import ModelSource
 
 
 def with_draft_states(cache: CacheSettings, source: ModelSource, *, is_begun: bool) -> CacheSettings:
-    """Apply the defaults of `for_draft`: store the states of EAGLE 3's three blocks, in 2 bits.
+    """Apply the defaults of `for_draft`: store the states of the blocks that its method reads, in 2 bits.
 
     Refuses a new cache if no engine could serve its draft. A cache that `is_begun` is not checked.
     """
@@ -20,19 +20,25 @@ def with_draft_states(cache: CacheSettings, source: ModelSource, *, is_begun: bo
     if cache.temperature != 1 and not cache.exact:
         raise InputError("A draft learns the teacher's own distribution, so leave --temperature out.")
     dtype = cache.hidden_dtype if "hidden_dtype" in cache.model_fields_set else "int2"
-    hidden = cache.hidden or [str(block) for block in _eagle_blocks(text_config(source.meta_model).num_hidden_layers)]
+    choose = _eagle_blocks if cache.for_draft == "eagle3" else _spread_blocks
+    hidden = cache.hidden or [str(block) for block in choose(text_config(source.meta_model).num_hidden_layers)]
     if not is_begun:
         layers = sorted(int(layer) for layer in hidden if layer.isdecimal())
         cure = "Choose another teacher, or leave --for-draft out to make a cache for students."
-        require_drafting_engine(source.name, teacher_build(source), layers, cure=cure)
+        require_drafting_engine(source.name, teacher_build(source), cache.for_draft, layers, cure=cure)
     return cache.model_copy(update={"hidden": hidden, "hidden_dtype": dtype})
 
 
-def _eagle_blocks(depth: int) -> tuple[int, int, int]:
+def _eagle_blocks(depth: int) -> tuple[int, ...]:
     """Return an early, a middle and a late block (Li et al. 2025, arXiv:2503.01840)."""
     if depth < 4:
         raise InputError(f"The teacher has only {depth} blocks, too few to choose three. Name some with --hidden.")
     return (1, depth // 2 - 1, depth - 4) if depth >= 7 else (0, depth // 2 - 1, depth - 2)
+
+
+def _spread_blocks(depth: int) -> tuple[int, ...]:
+    """Return five blocks that are evenly spaced from 1 to `depth` - 3 (arXiv:2602.06036), if there are as many."""
+    return tuple(round(1 + index * (depth - 4) / 4) for index in range(5)) if depth >= 8 else _eagle_blocks(depth)
 
 
 def teacher_shape(source: ModelSource) -> TeacherShape:

@@ -12,6 +12,7 @@ from cachepipe.cache.assets import read_tokenizer
 from cachepipe.cache.format.records import (
     CONTEXT_CODEC,
     CONTEXT_DROPPED_KEY,
+    FOR_DRAFT_KEY,
     Identity,
     Origin,
     Plan,
@@ -252,6 +253,8 @@ def _row_size(sample: Rendered, identity: Identity) -> tuple[float, float]:
 def _new_plan(recipe: Recipe, data: _Data, sample: Rendered, reused: Ledger | None) -> Plan:
     """Choose the size of the units, note whether the rows look sorted, and make the plan."""
     rows, names = data.units.rows, recipe.cache.names() | data.provenance
+    if recipe.cache.for_draft:
+        names[FOR_DRAFT_KEY] = recipe.cache.for_draft
     max_rows = data.units.settings.max_rows if isinstance(data.units, CorpusUnits) else None
     unit_rows = data.unit_rows or choose_unit_rows(
         rows, *_row_size(sample, data.identity), max_rows=max_rows, has_states=bool(data.identity.states())

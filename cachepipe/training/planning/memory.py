@@ -92,10 +92,11 @@ class MemoryModel:
             static["gathered weights"] = gathered(outside) + 3 * block
             fresh += gathered(weight for weight in outside if weight.requires_grad)
 
-        saved = [block.bytes(tokens, self.longest_document) for block in footprint.activations.blocks]
+        computed = max(min(self.longest_document, footprint.most_per_document or tokens), round(min(budget, share)))
+        saved = [block.bytes(computed, self.longest_document) for block in footprint.activations.blocks]
         kept = sum(saved)
         if settings.gradient_checkpointing:
-            kept = len(saved) * tokens * footprint.activations.block_input_bytes + max(saved)
+            kept = len(saved) * computed * footprint.activations.block_input_bytes + max(saved)
         loss = footprint.loss_fixed + tokens * footprint.loss_per_token
         loss += min(tokens, footprint.logits_rows) * footprint.logits_per_token
         accumulates = share > tokens + self._mean_length or (ranks > 1 and not sharded)  # DDP keeps its buckets

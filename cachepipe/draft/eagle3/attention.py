@@ -11,24 +11,15 @@ rest is plain causal attention, and autograd gives the exact gradient.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from cachepipe.core.tensors import at_least_fp32
+from cachepipe.draft.model import Rows
 
 _EXTRA_CHANNELS = 8  # flash kernels want a multiple of 8
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The T rows of some packed documents, and the A of them that draft. The others only supply step-0 keys."""
-
-    lengths: list[int]
-    positions: Tensor  # [T]: within the document
-    drafting: Tensor  # [A]: in rising order, and never a document's last
 
 
 def attend_first_step(query: Tensor, key: Tensor, value: Tensor, rows: Rows) -> Tensor:
