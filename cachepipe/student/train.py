@@ -16,6 +16,7 @@ from cachepipe.models.lazy import Weights
 from cachepipe.models.loading import ModelSource
 from cachepipe.results.training import TrainPlan, TrainResult
 from cachepipe.student.answers.in_training import answer_test
+from cachepipe.student.answers.overlap import prompt_keys
 from cachepipe.student.build import StudentSpec, build_student, student_source
 from cachepipe.student.chat import ChatFormat, adopt_chat_format, cached_chat_format
 from cachepipe.student.loss_spec import (
@@ -80,9 +81,10 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
     student = with_lineage(student_spec(recipe, source, tokenizer, formats), Origins.of_caches(data.ledgers))
 
     test = answer_test(recipe, data, student) if recipe.answers.in_training and not dry_run else None
-    loader = partial(CacheLoader, replace(data, answered=test.documents()) if test else data)
+    if test:
+        data = replace(data, answered=test.documents(), text_keys=partial(prompt_keys, test.tokenizer))
     trainee = replace(
-        student_trainee(student, specs, recipe.loss, _best_metric(run, specs), loader),
+        student_trainee(student, specs, recipe.loss, _best_metric(run, specs), partial(CacheLoader, data)),
         check_schedule=partial(warn_of_repeated_samples, data.ledgers, recipe.loss),
         judge_answers=test,
     )

@@ -103,3 +103,15 @@ def test_several_ranks_give_the_answers_of_one(parallel, job, saved, tmp_path):
     expected = plain_replies(saved(seed=1), [row["prompt"] for row in LABELS[:5]], 4)
     replies = [each["reply"].strip() for each in result["eval_before"]["answers"]["disagreements"]]
     assert replies == [text.strip() for text, *_ in expected]
+
+
+def test_a_judged_prompt_is_not_learned_in_another_case_or_spacing(job, saved, tmp_path):
+    variants = [row | {"prompt": f" {row['prompt'].upper().replace(' ', '  ')} "} for row in LABELS[:5]]
+    data = tiny.write_rows(tmp_path / "train.jsonl", [*variants, *[LABELS[0]] * 8, *LABELS[5:]])  # one is common
+    cache = run("cache", teacher=saved(), data=data, eval_fraction=0, out=tmp_path / "cache")
+    flags = job[0] | {"manifest": tmp_path / "cache", "epochs": 1, "out": tmp_path / "run"}
+    ran = run("train", **flags, set={"answers": job[1], "log.every": 1})
+    assert "13 training documents were left out" in ran.err
+    assert sum(line["loss_tokens"] for line in metrics(flags["out"])) == cache["loss_tokens"] // cache[
+        "documents"
+    ] * len(LABELS[5:])

@@ -17,6 +17,7 @@ from cachepipe.config.recipe import Changes, Recipe, required
 from cachepipe.config.training import TrainSettings
 from cachepipe.core.documents import Tokenized
 from cachepipe.errors import InputError
+from cachepipe.training.data.held_out import TextKeys
 from cachepipe.training.data.sampler import no_training_documents
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class TrainingData:
     eval_tokens: int = 0
     run_folder: Path | None = None  # where the held-out documents of a mix are recorded
     answered: Sequence[Tokenized] = ()  # further prompts that the run evaluates on, each with one token of a reply
+    text_keys: TextKeys | None = None  # recognises those prompts in another letter case or spacing
 
     @property
     def all_ledgers(self) -> list[Ledger]:

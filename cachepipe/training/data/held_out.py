@@ -7,7 +7,7 @@ so a training document is checked as it is decoded, and loses all its loss token
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -35,6 +35,7 @@ _NOTABLE_LEFT_OUT, _MOST_LEFT_OUT = 0.05, 0.5  # shares of the training document
 # A prompt is common in a cache if this share of a sample has it, and this many documents. Both are well below those at
 # which `Splitter` puts a prompt on both sides, since its sample is another.
 _COMMON_SHARE, _FEWEST_DOCUMENTS = 0.1, 8
+TextKeys = Callable[[NDArray[np.int64], NDArray[np.bool_]], list[int]]  # hashes the normalised text of each prompt
 
 
 class HeldOut(Record):
@@ -106,27 +107,40 @@ class EvaluatedPrompts:
     prompts: frozenset[int] = frozenset()  # the hash of each evaluated document's last prompt
     earlier_turns: frozenset[int] = frozenset()  # and of its tokens up to the end of each earlier reply
     common: int = 0  # how many evaluated prompts are left in the training data
+    texts: frozenset[int] = frozenset()  # the `text_keys` of the prompts that the student answers
+    text_keys: TextKeys | None = None
     met: set[str] = field(default_factory=set)  # the training documents that have matched on this rank
 
     @classmethod
-    def of(cls, evaluated: Iterable[Tokenized], training_samples: Sequence[Sequence[Tokenized]]) -> Self:
-        """Hash the prompts of the `evaluated` documents.
+    def of(
+        cls,
+        evaluated: Iterable[Tokenized],
+        training_samples: Sequence[Sequence[Tokenized]],
+        answered: Sequence[Tokenized] = (),
+        text_keys: TextKeys | None = None,
+    ) -> Self:
+        """Hash the prompts of the `evaluated` documents, and the text of the `answered` prompts.
 
-        A prompt that is common in some cache, such as "Write a story", is left out, since it does not identify a
-        document.
+        An evaluated document's prompt that is common in some cache, such as "Write a story", is left out, since it does
+        not identify a document.
         """
         own = [_hashes(each.input_ids, each.loss_mask) for each in evaluated]
         prompts, common = frozenset(key for starts, _ in own for key in starts[-1:]), set()
         for sample in training_samples:
             counts = Counter(key for each in sample for key in _hashes(each.input_ids, each.loss_mask)[0])
             common |= {key for key in prompts if counts[key] >= max(_FEWEST_DOCUMENTS, _COMMON_SHARE * len(sample))}
-        return cls(prompts - common, frozenset(key for _, ends in own for key in ends[:-1]), len(common))
+        rare = [each for each in answered if common.isdisjoint(_hashes(each.input_ids, each.loss_mask)[0])]
+        texts = frozenset(text_keys(each.input_ids, each.loss_mask)[-1] for each in rare if text_keys)
+        earlier_turns = frozenset(key for _, ends in own for key in ends[:-1])
+        return cls(prompts - common, earlier_turns, len(common), texts, text_keys)
 
     def __bool__(self) -> bool:
-        return bool(self.prompts or self.earlier_turns)
+        return bool(self.prompts or self.earlier_turns or self.texts)
 
     def matches(self, input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_]) -> bool:
         """Return whether a document has a reply to an evaluated prompt, or is a prefix of an evaluated conversation."""
+        if self.text_keys and not self.texts.isdisjoint(self.text_keys(input_ids, loss_mask)):
+            return True
         starts, ends = _hashes(input_ids, loss_mask)
         return not (self.prompts.isdisjoint(starts) and self.earlier_turns.isdisjoint(ends[-1:]))
 

@@ -103,7 +103,7 @@ class CacheLoader:
             ZippedCaches(group, by_ranges=with_states - whole, with_states=with_states) for group in groups
         ]
         self._eval_dataset = data.eval_ledger and ZippedCaches.of(data.eval_ledger, by_ranges=True)
-        self._answered = data.answered
+        self._answered, self._text_keys = data.answered, data.text_keys
         self._state: dict[str, Any] = {}
         # A growing cache has no size yet.
         self._schedule = data.schedule(settings, sized=not settings.follow)
@@ -164,21 +164,21 @@ class CacheLoader:
             return EvaluatedPrompts()
         if self._settings.follow and not self._eval_dataset and "eval_units" not in self._state:
             if self._datasets[0].primary.plan.provenance.get("split") == "prompt":
-                return EvaluatedPrompts.of(self._answered, [])
+                return EvaluatedPrompts.of([], [], self._answered, self._text_keys)
             # With another split, a prompt that is held out later may already have been learned. So fix the units now.
             self._state["eval_units"] = self._dist.on_main(self._ready_units)
             if self._dist.is_main and not any(self.eval_examples()):
                 log.warning("No held-out document is ready, so this run has no evaluation. Use `cachepipe eval` later.")
 
         def collect() -> tuple[HeldOut, EvaluatedPrompts]:
-            documents = list(self._answered)
+            documents = []
             for example in self.eval_examples():
                 self._held_out.add(example)
                 documents.append(example.entries[0].tokenized())
-            has_prompts = any(not each.loss_mask[1] for each in documents)
+            has_prompts = any(not each.loss_mask[1] for each in (*self._answered, *documents))
             samples = list(map(self._training_sample, self._datasets)) if has_prompts or self._eval_dataset else []
             tokenized = [[example.entries[0].tokenized() for example in sample] for sample in samples]
-            prompts = EvaluatedPrompts.of(documents, tokenized)
+            prompts = EvaluatedPrompts.of(documents, tokenized, self._answered, self._text_keys)
             known = [self._held_out.has(example) for sample in samples for example in sample]
             cure = _ANSWERS_CURE * bool(self._answered) + _CURE
             prompts.check_what_is_left([each for sample in tokenized for each in sample], known, cure)
