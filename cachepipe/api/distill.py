@@ -73,7 +73,9 @@ def run_distill(job: DistillJob) -> DistillResult:
             return with_distill_page(stored, job.folder)
         with _step(job, "eval"):
             manifest, before = None if judged else cache, trained.eval_before.answers
-            answers = _judge(job, manifest, judging | {"student.model": exported.model})
+            # An export that is in fp32 is loaded in fp32, and bf16 may have changed its answers too much.
+            as_loaded = {"student.dtype": "fp32"} if exported.dtype == "fp32" else {}
+            answers = _judge(job, manifest, judging | as_loaded | {"student.model": exported.model})
             if run.new_judging:  # the export's tokenizer has the chat template and the end token that training used
                 made = (f"student.{name}" for name in ("model", "revision", *MODEL_CHANGES))
                 untrained = job.settings("train.seed", *made) | student | {"student.tokenizer": exported.model}

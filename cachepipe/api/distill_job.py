@@ -71,6 +71,8 @@ class DistillJob:
         """Mark the folder as this command's."""
         for leftover in self.folder.glob(f".{self.record.name}.*"):  # from a process that was killed as it wrote
             leftover.unlink()
+        if not (self.folder / "model").exists():  # the page would describe a model that was deleted
+            (self.folder / "report.html").unlink(missing_ok=True)
         if not self.record.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             write_record(self.record, {})

@@ -57,7 +57,7 @@ def model_card(run: Run, lineage: Lineage, name: str, result: ExportResult, *, h
         summary,
         *([_BAKED_IN] if has_baked_prompt or _learned_context(run) else []),
         *([TEXT_ONLY_NOTE] if learned_text_only(lines) else []),
-        *_answers(lines, result),
+        *_answers(lines, result, run.provenance.compute_dtype),
     ]
     parts = [
         *card_start(lineage, name, "\n\n".join(lead), **metadata),
@@ -80,7 +80,7 @@ def _learned_context(run: Run) -> bool:
     return run.provenance.learned_context
 
 
-def _answers(lines: list[dict[str, Any]], result: ExportResult) -> list[str]:
+def _answers(lines: list[dict[str, Any]], result: ExportResult, dtype: str) -> list[str]:
     """Describe the generated answers of the exported step, beside those from before training."""
     by_step = {line["step"]: Answers.model_validate(line["answers"]) for line in lines if "answers" in line}
     if not (own := by_step.get(result.step)):
@@ -89,7 +89,7 @@ def _answers(lines: list[dict[str, Any]], result: ExportResult) -> list[str]:
         {"before training": by_step.get(0, own), "this model": own} if result.step else {"this model": own}
     )
     verdict = [verdict_text(own.against_teacher, "this model", "the teacher")] if own.against_teacher else []
-    measured = f"Measured in training, before the model was written in {result.dtype}."
+    measured = f"Measured in training, in {dtype}, before the model was written in {result.dtype}."
     return ["## Answers", table(header, rows), *verdict, f"{escape(answers_note(own))} {measured}"]
 
 

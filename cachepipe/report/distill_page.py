@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # `--help` imports this module, and must not load pydantic
     from cachepipe.results.answers import Answers
     from cachepipe.results.distill import DistillResult
 
+_FEW_PROMPTS = 100  # with fewer, a share's standard error can exceed 5 points
+
 
 def with_distill_page(result: DistillResult, folder: Path) -> DistillResult:
     """Write `report.html` in the job's folder, and return the result with the page's path as its `report`."""
@@ -46,6 +48,13 @@ def summary(result: DistillResult) -> list[str]:
         sentences.append(
             "There were no gold answers, so agreeing with the teacher does not show that an answer is right."
         )
+    if result.answers.teacher_accuracy == 0:
+        sentences.append(
+            "No answer of the teacher equals its gold answer. If they differ only in form, run the command again with "
+            "another --gold-field, an --answer-pattern or a --scorer."
+        )
+    if result.answers.prompts < _FEW_PROMPTS:
+        sentences.append(f"Only {result.answers.prompts} prompts were judged, so the figures are rough.")
     if result.answers.unfinished:
         sentences.append(f"{result.answers.unfinished:.0%} of the student's replies did not end within the limit.")
     if speedup := result.speed and result.speed.models[-1].timings[0].speedup:
@@ -82,7 +91,8 @@ def _headline(result: DistillResult) -> dict[str, object]:
     speedup = result.speed and result.speed.models[-1].timings[0].speedup
     return {
         **{f"{who}: {ANSWER_LABELS[name]}": figure_text(name, value) or None for who, value in values.items()},
-        "size, of the teacher's": f"{result.parameters / result.teacher_parameters:.0%}"
+        "prompts judged": f"{answers.prompts:,}",
+        "parameters, of the teacher's": f"{result.parameters / result.teacher_parameters:.0%}"
         if result.teacher_parameters
         else None,
         "on disk": size_text(result.bytes),

@@ -40,7 +40,11 @@ def run_lines(group: RunGroup) -> list[list[str]]:
 def _cells(run: RankedRun, metric: str | None) -> dict[str, str]:
     cells = {"run": f"{run.rank}. {run.name}" if run.rank else run.name, "status": run.status}
     if metric and run.score is not None:
-        cells |= {metric_label(metric): number_text(run.score), "at step": f"{run.score_step:,} of {run.steps:,}"}
+        so_far = "" if run.status == "finished" else " so far"
+        cells |= {
+            metric_label(metric): number_text(run.score),
+            "at step": f"{run.score_step:,} of {run.steps:,}{so_far}",
+        }
         cells["last"] = number_text(run.curve[-1].value)
     time = f"{run.seconds:.1f} s" if run.seconds < 60 else str(timedelta(seconds=round(run.seconds)))
     cells |= {"tokens": f"{run.tokens:,}", "time": time}

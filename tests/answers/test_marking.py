@@ -102,3 +102,23 @@ def test_the_sign_test_is_the_exact_binomial_test():
         for losses in range(40):
             tail = sum(math.comb(wins + losses, n) for n in range(min(wins, losses) + 1)) / 2 ** (wins + losses)
             assert passes_sign_test(wins, losses) == (2 * tail < 0.05)
+
+
+@pytest.mark.parametrize(
+    ("gold", "teacher", "reply", "expected"),
+    [
+        ("Weather", '{"intent": "weather", "city": "Oslo"}', '{"city": "Rome", "intent": "weather"}', (1, 1)),
+        ("weather", '{"kind": "weather"}', '{"kind": "music"}', (0, 1)),
+        ("weather", '{"kind": "weather"}', '{"intent": "weather"}', (0, 1)),
+        ("weather", '{"kind": "weather", "city": "weather"}', '{"kind": "weather"}', (0, 0)),
+        ("weather", "weather", '{"intent": "weather"}', (0, 1)),
+        ("none", '{"intent": "none"}', "{}", (0, 1)),
+        (2, '{"intent": 2.0}', '{"intent": 2}', (1, 1)),
+        (True, '{"intent": true}', '{"intent": 1}', (0, 1)),
+        ("weather", None, '{"intent": "weather", "city": "Oslo"}', (1, None)),
+    ],
+)
+def test_a_plain_gold_answer_is_compared_with_its_field_of_a_json_reply(gold, teacher, reply, expected, tmp_path):
+    row = {"prompt": "Will it rain?", "Intent": gold} | ({"completion": teacher} if teacher else {})
+    answers = judged([row], [reply], tmp_path, gold_field="Intent")
+    assert (answers.accuracy, answers.teacher_accuracy) == expected

@@ -214,3 +214,18 @@ def test_datasets_last_through_every_step_and_rows_marked_train_are_not_judged(j
         generate=True, student=made.model, data=job["test"], prompt_field="question", max_new_tokens=2
     )
     assert again.answers.prompts == 4 and not list(tmp_path.rglob("*.dataset.jsonl"))
+
+
+def test_an_export_in_fp32_is_judged_in_fp32(job, monkeypatch):
+    from cachepipe.api import distill
+
+    dtypes = []
+
+    def noting(**keywords):
+        dtypes.append(keywords["settings"]["student.dtype"])
+        return cachepipe.evaluate(**keywords)
+
+    monkeypatch.setattr(distill, "evaluate", noting)
+    made = run("distill", **job | {"steps": 1, "set": BRIEF | {"student.dtype": "bf16", "export.dtype": "fp32"}})
+    assert dtypes == ["fp32"] and "in bf16, before" in Path(made["model"], "README.md").read_text()
+    assert "so the figures are rough" in Path(made["report"]).read_text()

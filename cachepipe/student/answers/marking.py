@@ -37,13 +37,14 @@ class Marker:
 
     def __init__(self, settings: AnswerSettings) -> None:
         self._pattern = re.compile(settings.answer_pattern) if settings.answer_pattern else None
+        self._gold_name = (settings.gold_field or "").rpartition(".")[2].casefold()
         self._scorer = _load_scorer(settings.scorer) if settings.scorer else None
 
     def marks(self, prompt: Prompt, reply: Reply) -> Marks:
         teacher, own = prompt.teacher, self._answer(reply)
         of_teacher, gold = self._answer(teacher) if teacher else None, self._gold(prompt)
-        right = None if gold is None else own == gold
-        teacher_right = of_teacher == gold if teacher and gold is not None else None
+        right = None if gold is None else self._equals_gold(own, gold, of_teacher)
+        teacher_right = self._equals_gold(of_teacher, gold, of_teacher) if teacher and gold is not None else None
         expects_calls = bool(teacher and teacher.tool_calls)
         expects_json = _is_structured(of_teacher) or _is_structured(gold)
         if not teacher and gold is None:
@@ -78,6 +79,18 @@ class Marker:
             return None
         return comparable((isinstance(prompt.gold, str) and self._extract(prompt.gold)) or prompt.gold_text or "")
 
+    def _equals_gold(self, answer: object, gold: object, of_teacher: object) -> bool:
+        """A plain gold answer to a JSON task is for the field of the same name, or for the teacher's only field."""
+        is_json_task = isinstance(answer, dict) and (of_teacher is None or isinstance(of_teacher, dict))
+        if not is_json_task or _is_structured(gold):
+            return answer == gold
+        own, expected = _fields(answer), list(_fields(of_teacher))
+        named = [name for name in expected or own if name.rpartition(".")[2].casefold() == self._gold_name]
+        if len(names := named or expected) != 1:
+            return False
+        value = own.get(names[0])
+        return (comparable(str(value[0] if isinstance(value, tuple) else value)) == gold) and value is not None
+
     def _extract(self, text: str) -> str | None:
         """Return the first group of the pattern's last match, or the whole match if no group took part."""
         if not self._pattern:
@@ -95,7 +108,10 @@ class Marker:
             score = self._scorer(reply.answer, example)
         except Exception as error:  # the user's own code
             problem = f"The scorer raised {type(error).__name__} on {prompt.source}: {first_line(error)}."
-            raise InputError(problem, "Make it return a score for any reply, even a broken one.") from error
+            cure = f"Make it return a score for any reply, even a broken one. This one was {reply.answer[:80]!r}."
+            if isinstance(error, KeyError):
+                cure += f" The keys of example['row'] are {list(prompt.row.others)}."
+            raise InputError(problem, cure) from error
         if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
             raise InputError(f"The scorer returned {score!r:.60} for {prompt.source}. Return a number or a bool.")
         return None if score is None else float(score)
