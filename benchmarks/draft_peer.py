@@ -1,27 +1,27 @@
 """Train a draft with cachepipe and with `speculators`, on the same micro-batches, taking turns at each step.
 
 Run it where speculators 0.9 is installed. Ours reads the compact cache, and theirs gets bf16 states with the final
-ones, as its own cache holds them. Reading is left out of both times. Each draft is scored by our unroll, on true
-states.
+ones, as its own cache holds them. Reading is left out of both times. Each draft is scored by our model, on true states.
 """
 
-import tempfile
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from transformers import LlamaConfig, get_linear_schedule_with_warmup
+from transformers import LlamaConfig, Qwen3Config, get_linear_schedule_with_warmup
 
 import cachepipe
 from benchmarks import drafts, harness
 from cachepipe.config.recipe import load_recipe
+from cachepipe.draft.pairing import from_anchors
 from cachepipe.draft.train import prepare
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.evaluation import HeldOutChunks, evaluate
 from cachepipe.training.trainer import Trainer
 
+SIZES = {"hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"}
+SIZES |= {"max_position_embeddings", "rope_theta", "rms_norm_eps"}
 THEIR_DEFAULTS = {
     "lr": 1e-3,
     "weight_decay": 0.01,
@@ -33,39 +33,53 @@ THEIR_DEFAULTS = {
 }
 
 
-class Peer:
-    """Their model, loss, optimisers and schedule, with the sizes and the vocabulary of `ours`."""
+def their_eagle3(shape, sizes, shared):
+    from speculators.models.eagle3 import Eagle3DraftModel
 
-    def __init__(self, ours, optimizer, steps, device):
+    own = {"norm_before_residual": False, "fc_norm": True, "norm_output": True, "ttt_steps": shape.depth}
+    return Eagle3DraftModel.from_training_args(LlamaConfig(num_hidden_layers=1, **sizes), **own, **shared)
+
+
+def their_dspark(shape, sizes, shared):
+    from speculators.models.dspark import DSparkDraftModel
+
+    own = {"block_size": shape.depth, "mask_token_id": shape.mask_token_id, "markov_rank": shape.markov_rank}
+    config = Qwen3Config(num_hidden_layers=shape.num_hidden_layers, **sizes)
+    return DSparkDraftModel.from_training_args(config, **own, **shared)
+
+
+class Peer:
+    """Their model, loss, optimisers and schedule, with the method, sizes and vocabulary of our `objective`."""
+
+    def __init__(self, objective, optimizer, steps):
         from speculators.losses import resolve_loss_config
-        from speculators.models.eagle3 import Eagle3DraftModel
         from speculators.train.optimizers import build_optimizers
 
-        shape, ids, on_gpu = ours.architecture, ours.token_ids.cpu(), device.type == "cuda"
-        sizes = shape.model_dump(exclude={"layers", "fc_norm", "norm_output", "draft_vocab_size"})
+        shape, ids, self.objective = objective.model.architecture, objective.model.token_ids.cpu(), objective
+        on_gpu = objective.device.type == "cuda"
+        shared = {
+            "t2d": torch.zeros(shape.vocab_size, dtype=torch.bool).index_fill_(0, ids, True),
+            "d2t": ids - torch.arange(len(ids)),
+            "verifier_name_or_path": drafts.SMALL,
+            "draft_vocab_size": len(ids),
+            "target_layer_ids": [layer + 1 for layer in shape.layers],
+            # Flex attention has no backward pass on a CPU.
+            "draft_attn_impl": "simple_flex_attention" if on_gpu else "sdpa",
+        }
         torch.manual_seed(0)
-        self.model = Eagle3DraftModel.from_training_args(
-            LlamaConfig(num_hidden_layers=1, **sizes),
-            t2d=torch.zeros(shape.vocab_size, dtype=torch.bool).index_fill_(0, ids, True),
-            d2t=ids - torch.arange(len(ids)),
-            verifier_name_or_path=drafts.SMALL,
-            draft_vocab_size=len(ids),
-            norm_before_residual=False,
-            fc_norm=True,
-            norm_output=True,
-            target_layer_ids=[layer + 1 for layer in shape.layers],
-            ttt_steps=drafts.DEPTH,
-            draft_attn_impl="simple_flex_attention" if on_gpu else "sdpa",  # flex attention has no backward on a CPU
-        ).to(device, torch.float32)
+        build = {"eagle3": their_eagle3, "dspark": their_dspark}[shape.method]
+        self.model = build(shape, shape.model_dump(include=SIZES), shared).to(objective.device, torch.float32)
         self.model.verifier_norm = torch.nn.Identity()  # our final states are already normalised
-        self.loss_config, self.device = resolve_loss_config("kl_div", "fused" if on_gpu else "eager"), device
+        loss = partial(resolve_loss_config, implementation="fused" if on_gpu else "eager")
+        self.keywords = {"loss_config": loss("kl_div")}  # its default for both methods
+        self.keywords |= {"ttt_steps": shape.depth} if shape.method == "eagle3" else {"tv_loss_fn": loss("tv")["tv"][0]}
         self.optimizers = build_optimizers(self.model, SimpleNamespace(optimizer=optimizer, **THEIR_DEFAULTS))
         self.schedules = [get_linear_schedule_with_warmup(each, steps // 100, steps) for each in self.optimizers]
 
     def train_step(self, batches):
         for batch in batches:
-            with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
-                loss = self.model(**batch, ttt_steps=drafts.DEPTH, loss_config=self.loss_config)[1]
+            with self.objective.autocast():
+                loss = self.model(**batch, **self.keywords)[1]
             (loss / len(batches)).backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         for optimizer, schedule in zip(self.optimizers, self.schedules, strict=True):
@@ -74,59 +88,60 @@ class Peer:
             schedule.step()
 
 
-def their_batch(documents, layers, device):
-    """Pack documents, each shifted by their own function."""
+def their_batch(batch, by_source, objective):
+    """Pack our micro-batch's documents. EAGLE's are shifted by their own function, and DSpark gets as many anchors."""
     from speculators.models.eagle3.data import shift_batch
 
-    shifted = []
-    for number, document in enumerate(documents):
+    shape, parts = objective.model.architecture, []
+    for number, document in enumerate(by_source[source] for source in batch.sources):
         length = len(document.input_ids)
         fields = {
             "input_ids": document.input_ids,
-            "hidden_states": torch.cat([document.hidden[str(layer)] for layer in layers], 1).float(),
-            "verifier_last_hidden_states": document.hidden["final"].float(),
+            "hidden_states": torch.cat([document.hidden[str(layer)] for layer in shape.layers], 1).to(objective.dtype),
+            "verifier_last_hidden_states": document.hidden["final"].to(objective.dtype),
             "loss_mask": document.loss_mask,
             "lengths": torch.tensor([length]),
             "position_ids": torch.arange(length),
         }
-        shifted.append(shift_batch(fields) | {"document_ids": torch.full((length - 1,), number)})
-    names = set(shifted[0]) - {"lengths"}
-    return {name: torch.cat([each[name] for each in shifted])[None].to(device) for name in names}
+        fields = shift_batch(fields) if shape.method == "eagle3" else fields
+        parts.append(fields | {"document_ids": torch.full((len(fields["input_ids"]),), number)})
+    packed = {
+        name: torch.cat([each[name] for each in parts])[None].to(objective.device) for name in {*parts[0]} - {"lengths"}
+    }
+    if anchors := objective.settings.anchors:
+        packed["max_anchors"] = len(from_anchors(batch, shape.depth, anchors).drafting)
+    return packed
 
 
-def measure(options, folder):
-    chats, device = drafts.read_chats(options.chats), options.device
-    data = drafts.write_rows(folder / "chats.jsonl", chats[: drafts.ROWS])
-    held_out = drafts.held_out_cache(folder, chats)
-    compact = drafts.cache(folder, "compact", data, drafts.KINDS["compact"])
-    flags = {"train.manifests": compact["location"], "train.out": str(folder / "unused"), "train.batch_tokens": 2048}
-    flags |= {"draft.depth": drafts.DEPTH, "draft.vocab_size": drafts.VOCAB_SIZE, "eval.manifest": held_out["location"]}
+def measure(options, work):
+    device, name = options.device, "-everything" * options.learn_prompts
+    learned = {"learn": "everything", "max_rows": 120} if options.learn_prompts else {}
+    compact = work.cache(f"compact{name}", **learned)
+    full = work.cache(f"true{name}", **learned)
+    flags = work.settings(options.method, compact) | ({"optimizer.name": options.ours} if options.ours else {})
     trainer = Trainer(prepare(load_recipe(flags=flags)), DistContext(device))
     ours, steps = trainer.objective.model, trainer.loader.expected_steps
-    layers = ",".join([*map(str, ours.architecture.layers), "final"])
-    full = drafts.cache(folder, "peer-full", data, ["--hidden", layers, "--top-k", 1, "--tail", "bucket"])
-    by_source = {document.source: document for document in cachepipe.open_cache(full["location"])}
-    peers = {name: Peer(ours, name, steps, device) for name in options.optimizers}
+    by_source = {document.source: document for document in cachepipe.open_cache(full.location)}
+    peers = {name: Peer(trainer.objective, name, steps) for name in options.optimizers}
 
     seconds, peaks, tokens = {name: [] for name in ("ours", *peers)}, {name: [] for name in ("ours", *peers)}, 0
     for step, batch in enumerate(islice(trainer.loader.batches(0), steps), 1):
-        packed = [[by_source[source] for source in each.sources] for each in batch.micro_batches]
-        theirs = [their_batch(documents, ours.architecture.layers, device) for documents in packed]
+        theirs = [their_batch(each, by_source, trainer.objective) for each in batch.micro_batches]
         lr, tokens = trainer.learning_rate(step, batch.progress)[0], tokens + batch.tokens
-        work = {"ours": partial(trainer.train_step, batch.micro_batches, step=step, lr=lr)}
-        work |= {name: partial(peer.train_step, theirs) for name, peer in peers.items()}
-        for name in list(work)[:: -1 if step % 2 else 1]:
+        steppers = {"ours": partial(trainer.train_step, batch.micro_batches, step=step, lr=lr)}
+        steppers |= {name: partial(peer.train_step, theirs) for name, peer in peers.items()}
+        for name in list(steppers)[:: -1 if step % 2 else 1]:
             if step % 8 in (1, 2):  # measuring memory returns the heap to the system, which would slow a timed step
-                peaks[name].append(harness.peak_bytes(work[name], device))
+                peaks[name].append(harness.peak_bytes(steppers[name], device))
             else:
-                seconds[name].append(harness.timed(work[name], device))
+                seconds[name].append(harness.timed(steppers[name], device))
 
     def scores():
         chunks = HeldOutChunks(trainer.loader, trainer.collator, trainer.dist)
         return evaluate(trainer.objective, chunks, trainer.dist).metrics
 
     own = scores()
-    harness.report("bytes a token, ours", compact["shard_bytes"] / compact["tokens"], note=f"{tokens} tokens")
+    harness.report("bytes a token, ours", compact.shard_bytes / compact.tokens, note=f"{tokens} tokens")
     harness.report("bytes a token, theirs", 2 * (len(ours.architecture.layers) + 1) * ours.architecture.hidden_size)
     harness.report("tokens/s, ours", [tokens / steps / each for each in seconds["ours"]])
     for name, peer in peers.items():
@@ -143,14 +158,17 @@ def measure(options, folder):
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("chats", help="JSON Lines with `question` and `answer`")
+    drafts.add_arguments(parser)
+    parser.add_argument("--method", choices=["dspark", "eagle3"], default="dspark")
+    parser.add_argument("--ours", choices=["adamw", "muon"], help="our optimiser, if not the method's default")
     parser.add_argument("--optimizers", nargs="+", choices=["adamw", "muon"], default=["adamw", "muon"])
-    parser.add_argument("--work", type=Path, help="a folder to keep the caches in, which `benchmarks.drafts` can share")
+    parser.add_argument(
+        "--learn-prompts", action="store_true", help="learn every token of 120 chats, so none is skipped"
+    )
     options = parser.parse_args()
     harness.describe(options.device)
-    with tempfile.TemporaryDirectory() as temporary:
-        (folder := options.work or Path(temporary)).mkdir(exist_ok=True)
-        measure(options, folder)
+    with drafts.opened(options) as work:
+        measure(options, work)
 
 
 if __name__ == "__main__":
