@@ -331,7 +331,7 @@ class End(Record):
 
 
 class TeacherShape(Record):
-    """The teacher's sizes, which a draft inherits. An unknown size is None."""
+    """The teacher's sizes, which a draft inherits, and which decide whether it pays. An unknown size is None."""
 
     vocab_size: VocabSize | None = None  # with any padding
     heads: Width | None = None
@@ -340,6 +340,10 @@ class TeacherShape(Record):
     mlp_size: Width | None = None
     rope_theta: float | None = Field(default=None, gt=0)
     positions: Count | None = None
+    dense_weights: Count | None = None  # in the blocks' matrices that every token uses
+    expert_weights: Count | None = None  # in all routed experts
+    expert_share: float | None = Field(default=None, gt=0, le=1)  # of those, what one token uses
+    weight_bits: Width | None = None  # if the blocks are stored quantised
 
 
 class Assets(Record):
