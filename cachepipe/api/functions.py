@@ -226,19 +226,23 @@ def evaluate(*, student: Sequence[Location], **keywords: Unpack[kw.EvalKeywords]
 def evaluate(
     *, student: Location | Sequence[Location] | None = None, **keywords: Unpack[kw.EvalKeywords]
 ) -> EvalResult | Comparison:
-    """Measure a student against a cache, as `cachepipe eval` does. A list of several students gives a `Comparison`.
+    """Measure a student or a draft against a cache, as `cachepipe eval` does. A list of several gives a `Comparison`.
 
     For example:
 
         measured = cachepipe.evaluate(manifest="caches/chats", student="runs/chats/final", by="source")
     """
     with calling(commands.EVAL, {**keywords, "student": student}) as call:
+        from cachepipe.evaluation.drafts import evaluate_drafts, names_drafts
         from cachepipe.evaluation.evaluate import evaluate_students
         from cachepipe.report.eval_page import with_eval_page
         from cachepipe.report.page import page_path
 
         page = call.options.html and page_path(call.options.html)
-        result = evaluate_students(call.recipe, call.options)
+        if names_drafts(call.recipe, call.options):
+            result = evaluate_drafts(call.recipe, call.options, call.typed)
+        else:
+            result = evaluate_students(call.recipe, call.options)
         return with_eval_page(result, page) if page else result
 
 

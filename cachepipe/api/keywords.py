@@ -159,6 +159,7 @@ class AllTrainKeywords(TrainKeywords, total=False):
 
 class EvalKeywords(RecipeKeywords, total=False):
     manifest: Annotated[Manifest | Sequence[Manifest] | None, Flag("The cache to evaluate on: a manifest file, a folder or a URL. By default the recipe's train.manifests. Repeatable.", str, "MANIFEST", multiple=True)]
+    depth: Annotated[int | None, Flag("For drafts, the most speculative tokens: by default as many as each draft was trained for.", int, "N")]
     teacher: Annotated[Location | None, Flag("Also run this teacher, and measure against its full distribution. With --generate, it answers too.", str, "TEACHER")]
     generate: Annotated[bool | None, Flag("Have each student answer the prompts, and judge its answers.", bool)]
     split: Annotated[Literal["eval", "train", "all"] | None, Flag("The documents to evaluate on. With --data, it applies to the rows that have a split field. [default: eval]", ("eval", "train", "all"))]
@@ -183,7 +184,7 @@ class EvalKeywords(RecipeKeywords, total=False):
 
 
 class AllEvalKeywords(EvalKeywords, total=False):
-    student: Annotated[Location | Sequence[Location] | None, Flag("A model, adapter or quantised export, as a Hub id or a folder: by default the recipe's untrained student.model. Further students are compared with the first. Repeatable.", str, "STUDENT", multiple=True)]
+    student: Annotated[Location | Sequence[Location] | None, Flag("A model, adapter, quantised export or draft, as a Hub id or a folder: by default the recipe's untrained student.model. Further students are compared with the first. Repeatable.", str, "STUDENT", multiple=True)]
 
 
 class ExportKeywords(RecipeKeywords, total=False):

@@ -9,8 +9,9 @@ import cachepipe
 from cachepipe.api import keywords as kw
 from cachepipe.cli import comparing, terminal
 from cachepipe.cli.distill import describe_distill_plan, describe_distilled
+from cachepipe.cli.drafts import describe_draft, describe_draft_evaluation
 from cachepipe.cli.parsing import Printout, command
-from cachepipe.report.comparison import PAGE_GROUPS
+from cachepipe.report.comparison import PAGE_GROUPS, is_about_drafts
 
 _MANIFEST = click.Argument(["manifest"])
 
@@ -107,7 +108,7 @@ def train(dry_run: bool = False, **keywords: Any) -> Printout | None:
 
 @command("eval", kw.AllEvalKeywords)
 def evaluate(**keywords: Any) -> Printout:
-    """Measure and compare students: per token against a cache, or by their answers with --generate.
+    """Measure and compare students or drafts against a cache, or judge students' answers with --generate.
 
     \b
     Examples:
@@ -115,11 +116,13 @@ def evaluate(**keywords: Any) -> Printout:
       cachepipe eval --generate --data test.jsonl --gold-field label --student models/labels
       cachepipe eval --manifest caches/chats --student runs/a/final --student runs/b/final --by source --html eval.html
       cachepipe eval --manifest caches/chats --student runs/chats/final --teacher HuggingFaceTB/SmolLM2-360M-Instruct
+      cachepipe eval --manifest caches/greedy --student runs/eagle/best --student runs/dspark/best --by source
     """
     if "by" in keywords and not click.get_current_context().params["as_json"]:
         keywords.setdefault("max_groups", PAGE_GROUPS)  # nothing shows more, and each group takes time
     result = cachepipe.evaluate(**keywords)
-    return Printout(result, terminal.describe_evaluation(result))
+    describe = describe_draft_evaluation if is_about_drafts(result) else terminal.describe_evaluation
+    return Printout(result, describe(result))
 
 
 @command("export", kw.ExportKeywords, click.Argument(["run"]))
@@ -188,7 +191,7 @@ def draft(dry_run: bool = False, **keywords: Any) -> Printout | None:
         plan = cachepipe.train_draft(dry_run=True, **keywords)
         return Printout(plan, terminal.describe_plan(plan, "draft"))
     result = cachepipe.train_draft(dry_run=False, **keywords)
-    return Printout(result, terminal.describe_draft(result)) if result else None
+    return Printout(result, describe_draft(result)) if result else None
 
 
 @command("retokenize", kw.RetokenizeKeywords, _MANIFEST)

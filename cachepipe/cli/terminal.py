@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from cachepipe.results.caching import CacheEstimate, CacheResult, ImportResult
     from cachepipe.results.inspection import InspectResult, Preview, RepairResult, Server
     from cachepipe.results.models import Comparison, EvalResult, ExportResult, PruneResult, SampleResult
-    from cachepipe.results.training import DraftResult, TrainPlan, TrainResult
+    from cachepipe.results.training import TrainPlan, TrainResult
 
-_SHOWN_GROUPS = 20
+SHOWN_GROUPS = 20
 _WIDTH_LABELS = {"mlp_size": "MLP size", "heads": "heads", "kv_heads": "key-value heads", "hidden_size": "hidden size"}
 
 
@@ -149,11 +149,6 @@ def describe_rounds(result: TrainResult) -> str:
     return describe_run(result) + (note if result.eval_after else "")
 
 
-def describe_draft(result: DraftResult) -> str:
-    commands = "".join(f"\n  {printable(line)}" for line in result.serve.values())
-    return describe_run(result) + (commands and f"\n\nServe it with one of:{commands}")
-
-
 def describe_evaluation(result: EvalResult | Comparison) -> str:
     students = comparison.students_of(result)
     rows: dict[str, object] = {f"student {letter}".strip(): each.student for letter, each in students.items()}
@@ -171,7 +166,7 @@ def _per_token(result: EvalResult | Comparison, heading: dict[str, object], repo
         rows |= {label: " ".join(cells).strip() for label, *cells in metrics[1:]}
     parts = [table(rows | {"measured on": comparison.measured_on(result), "report": report})]
     parts += [columns(metrics)] if several else []
-    if groups := comparison.group_lines(result, _SHOWN_GROUPS):
+    if groups := comparison.group_lines(result, SHOWN_GROUPS):
         title, lines = groups
         parts.append(f"{title}:\n{columns(lines)}")
     return "\n\n".join([*parts, "\n".join([comparison.error_note(result), *comparison.verdicts(result)])])

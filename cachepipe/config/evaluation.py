@@ -1,11 +1,12 @@
 """The options of `eval`, and the `[answers]` table."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
 from cachepipe.config.base import Count, OneOrMany, Options, Section
+from cachepipe.config.models import MAX_DRAFT_DEPTH
 from cachepipe.errors import InputError
 
 
@@ -60,8 +61,10 @@ class EvalOptions(Options):
     manifest: OneOrMany = Field(default=[])
     """The cache to evaluate on: a manifest file, a folder or a URL. By default the recipe's `train.manifests`."""
     student: OneOrMany = Field(default=[])
-    """A model, adapter or quantised export, as a Hub id or a folder: by default the recipe's untrained
+    """A model, adapter, quantised export or draft, as a Hub id or a folder: by default the recipe's untrained
     `student.model`. Further students are compared with the first."""
+    depth: Annotated[Count, Field(le=MAX_DRAFT_DEPTH)] | None = None
+    """For drafts, the most speculative tokens: by default as many as each draft was trained for."""
     teacher: str | None = None
     """Also run this teacher, and measure against its full distribution. With `--generate`, it answers too."""
     generate: bool = False
@@ -80,6 +83,10 @@ class EvalOptions(Options):
     def caches(self, eval_manifest: str | None, train_manifests: list[str]) -> list[str]:
         """Return the caches that `--manifest` names, or else the recipe's."""
         return self.manifest or ([eval_manifest] if eval_manifest else train_manifests)
+
+    def models(self, first: str | None) -> list[str]:
+        """Return the models to evaluate, given the recipe's `student.model`, which the first `--student` has set."""
+        return [first or "", *self.student[1:]]
 
     def recipe_values(self) -> dict[str, object]:
         models = {"student.model": next(iter(self.student), None), "teacher.model": self.teacher}

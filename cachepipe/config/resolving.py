@@ -43,6 +43,7 @@ class Resolved(Generic[OptionsT]):
     recipe: Recipe
     options: OptionsT
     teacher_samples: bool = False  # for `sample`: whether the teacher answers, and not the student
+    typed: Collection[str] = ()  # the recipe's keys that flags or `--set` gave
 
 
 def resolve(command: Command[OptionsT], arguments: Arguments) -> Resolved[OptionsT]:
@@ -71,7 +72,7 @@ def resolve(command: Command[OptionsT], arguments: Arguments) -> Resolved[Option
         recipe = _without_file_changes(recipe, _in_table("student", typed))
     elif arguments.recipe:
         recipe = _without_repeated_changes(recipe, _in_table("student", typed))
-    return Resolved(recipe, options, teacher_samples)
+    return Resolved(recipe, options, teacher_samples, typed)
 
 
 def _options(command: Command[OptionsT], keywords: Mapping[str, Any]) -> OptionsT:

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,17 +12,20 @@ from cachepipe.cache.format.records import TeacherRecord, file_checksum
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import TrainSettings
 from cachepipe.draft.architecture import Architecture
+from cachepipe.draft.payoff import estimate_payoff
 from cachepipe.draft.spec import DraftSpec, build_objective, draft_spec, served_teacher
 from cachepipe.draft.vocabulary import choose_vocabulary
 from cachepipe.engines.drafting import require_drafting_engine, serve_commands
 from cachepipe.errors import InputError
 from cachepipe.models.devices import available_devices
+from cachepipe.results.drafts import Payoff
 from cachepipe.results.training import DraftResult, TrainPlan
 from cachepipe.training.data.caches import TrainingData, check_combination
 from cachepipe.training.data.loader import CacheLoader
 from cachepipe.training.job import Trainee, TrainJob, prepare_run, with_defaults
 from cachepipe.training.planning.dry_run import dry_run as plan_job
 from cachepipe.training.run_folder.folder import RunKind
+from cachepipe.training.run_folder.metrics import read_metrics
 from cachepipe.training.run_folder.saved_models import read_best
 from cachepipe.training.trainer import run_job
 
@@ -45,8 +49,10 @@ def train_draft(recipe: Recipe) -> DraftResult | None:
         log.warning("Training never raised the accepted length, so best/ is the draft from before the first step.")
     elif best:
         log.info("best/ is the draft of step %d, with an accepted length of %.4f.", best["step"], best["score"])
-    serve = _serve(served_teacher(spec.ledgers[0]), spec.architecture, result.best or result.model)
-    return DraftResult(**result.to_dict(), serve=serve)
+    teacher = served_teacher(spec.ledgers[0])
+    serve = _serve(teacher, spec.architecture, result.best or result.model)
+    payoff = _payoff(spec, teacher, job.folder.path, best["step"]) if best else None
+    return DraftResult(**result.to_dict(), serve=serve, payoff=payoff)
 
 
 def plan_draft(recipe: Recipe, gpus: int | None) -> TrainPlan:
@@ -95,6 +101,18 @@ def _as_mix(recipe: Recipe) -> Recipe:
             )
     check_combination(recipe.train)
     return recipe
+
+
+def _payoff(spec: DraftSpec, teacher: TeacherRecord, run: Path, step: int) -> Payoff | None:
+    """Estimate the speed-up from this step's evaluation. An older run has the length only at its own depth."""
+    metrics = {line["step"]: line for line in read_metrics(run) if "accepted_length" in line}.get(step, {})
+    depth = spec.architecture.depth
+    names = {tokens: f"accepted_length_{tokens}" for tokens in range(1, depth)} | {depth: "accepted_length"}
+    if not (lengths := {tokens: metrics[name] for tokens, name in names.items() if name in metrics}):
+        return None
+    if not (payoff := estimate_payoff(lengths, spec.architecture, teacher, spec.ledgers[0].assets().teacher_shape)):
+        log.info("No speed-up is estimated, since the cache does not record the teacher's size.")
+    return payoff
 
 
 def _serve(teacher: TeacherRecord, architecture: Architecture, draft: str) -> dict[str, str]:

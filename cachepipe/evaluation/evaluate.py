@@ -9,35 +9,25 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from cachepipe.cache.ledger import Ledger
-from cachepipe.cache.locate import open_ledger
 from cachepipe.config.evaluation import EvalOptions
-from cachepipe.config.recipe import Recipe, required
+from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import LossSettings
 from cachepipe.errors import InputError
 from cachepipe.evaluation.answering import judge_students
+from cachepipe.evaluation.documents import Clustering, EvalDocuments, open_eval_cache
 from cachepipe.evaluation.live_teacher import LiveTeacher, open_live_teacher
-from cachepipe.evaluation.statistics import (
-    DocumentSums,
-    GroupBy,
-    breakdown,
-    column,
-    side_by_side,
-)
+from cachepipe.evaluation.statistics import DocumentSums, breakdown, column, side_by_side
 from cachepipe.models.devices import available_devices, explain_out_of_memory
 from cachepipe.results.models import Comparison, EvalResult
 from cachepipe.student.build import Student, StudentSpec, load_for_inference, student_source
-from cachepipe.student.clusters import Clusters, clusters_of
+from cachepipe.student.clusters import Clusters
 from cachepipe.student.loss_spec import LossSpec, resolve_cached_loss
 from cachepipe.student.metrics import SUMS, approximation, withheld
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.tokenizer import checked_tokenizer
 from cachepipe.training.data.collate import default_micro_batch_tokens, out_of_memory_message
-from cachepipe.training.data.held_out import prompt_hashes
-from cachepipe.training.data.loader import capped
-from cachepipe.training.data.sampler import Example, ZippedCaches
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.evaluation import eval_chunks, make_collator
 from cachepipe.training.run_folder.metrics import estimated_progress
@@ -45,21 +35,15 @@ from cachepipe.training.worst import SHOWN_DOCUMENTS, WorstDocuments
 
 
 @dataclass(frozen=True)
-class _EvalJob:
+class _EvalJob(EvalDocuments):
     """What every student is measured on, and how."""
 
     recipe: Recipe
-    options: EvalOptions
-    ledger: Ledger
 
     @property
     def is_live(self) -> bool:
         """Whether the metrics are against a live teacher."""
         return bool(self.options.teacher)
-
-    @property
-    def group_by(self) -> GroupBy | None:
-        return self.options.by or ("source" if self.options.html else None)
 
     @property
     def temperature(self) -> float:
@@ -74,27 +58,11 @@ class _EvalJob:
     def loss(self) -> LossSettings:
         return self.recipe.loss.model_copy(update={"hidden": [], "ce_weight": None, "divergence": "forward_kl"})
 
-    @property
-    def loss_tokens(self) -> int:
-        """The approximate number of tokens to measure."""
-        counts = self.ledger.require_manifest().counts
-        held_out, whole = counts.eval_loss_tokens, counts.loss_tokens
-        in_split = {"eval": held_out, "train": whole - held_out, "all": whole}[self.options.split]
-        return min(in_split, self.options.max_tokens or whole)
-
     def cached_losses(self) -> list[LossSpec]:
         """Return the loss against the cached targets. It is empty if only the live teacher suits this temperature."""
         targets = self.ledger.plan.identity.targets
         suits = targets.kind == "exact" or (targets.sparse and self.temperature == targets.temperature)
         return resolve_cached_loss([self.ledger], self.loss) if suits or not self.is_live else []
-
-    def examples(self) -> Iterator[Example]:
-        """Yield the documents, numbered from 0. They are the same each time."""
-        split, max_tokens = self.options.split, self.options.max_tokens
-        held_out = {"eval": True, "train": False, "all": None}[split]
-        found = ZippedCaches.of(self.ledger, by_ranges=split == "eval").in_production_order(held_out=held_out)
-        for number, example in enumerate(capped(found, max_tokens) if max_tokens else found):
-            yield example._replace(number=number)
 
 
 @dataclass(frozen=True)
@@ -115,13 +83,16 @@ def evaluate_students(recipe: Recipe, options: EvalOptions) -> EvalResult | Comp
     By default the cache and the student are the recipe's. Each student is pruned, grown or quantised as
     `recipe.student` says, and one is loaded at a time.
     """
-    ledger = _open_cache(recipe, options)
-    job = _EvalJob(recipe, options, ledger) if ledger else None
+    # The cache is optional only if the students answer the prompts of `answers.data`.
+    has_prompts = options.generate and recipe.answers.data
+    is_named = options.caches(recipe.eval.manifest, recipe.train.manifests)
+    ledger = open_eval_cache(recipe, options) if is_named or not has_prompts else None
+    job = _EvalJob(options, ledger, recipe) if ledger else None
     losses = job.cached_losses() if job else []
-    if job and not job.loss_tokens:
-        raise InputError(f"The {options.split} split of {job.ledger.store.location} is empty.", "Give --split all.")
+    if job:
+        job.require_some()
     # Every student is checked before the first one runs.
-    students = [_student_spec(recipe, name, ledger) for name in [recipe.student.model or "", *options.student[1:]]]
+    students = [_student_spec(recipe, name, ledger) for name in options.models(recipe.student.model)]
 
     answers = judge_students(recipe, options, students, ledger) if options.generate else []
     results = _per_token(students, job, losses) if job else [_without_metrics(each, options) for each in students]
@@ -166,26 +137,9 @@ def _per_token(students: Sequence[StudentSpec], job: _EvalJob, losses: list[Loss
     return list(_results(scores, job))
 
 
-def _open_cache(recipe: Recipe, options: EvalOptions) -> Ledger | None:
-    """Open the cache. It is optional only if the students answer the prompts of `answers.data`."""
-    named = options.caches(recipe.eval.manifest, recipe.train.manifests)
-    if options.generate and recipe.answers.data and not named:
-        return None
-    name, *others = required(named, "--manifest or --data" if options.generate else "--manifest", "train.manifests")
-    if others:
-        raise InputError("eval measures against one cache at a time. Give one --manifest.")
-    ledger = open_ledger(name, recipe.storage)
-    ledger.require_manifest()
-    return ledger
-
-
 def _student_spec(recipe: Recipe, name: str, ledger: Ledger | None) -> StudentSpec:
     settings = recipe.student.model_copy(update={"model": name})
     source = student_source(settings, recipe.storage)
-    if any("eagle3" in name.lower() for name in source.config.architectures or ()):
-        raise InputError(
-            f"{source.name} is a draft, which `eval` cannot run.", "Its run's report.html has its metrics."
-        )
     tokenizer = checked_tokenizer(source, [ledger], may_borrow=settings.random_init) if ledger else source.tokenizer()
     return StudentSpec(source, tokenizer, settings, recipe.lora, recipe.train.seed)
 
@@ -210,16 +164,9 @@ def _score(
     worst = WorstDocuments(SHOWN_DOCUMENTS if job.options.html else 0)
     numbers, sums, from_cache = array("q"), array("d"), array("d")
     sources: list[str] = []
-    rows, prompts = array("Q"), list[Sequence[int]]()  # hashes, by the documents' numbers
-
-    def examples() -> Iterator[Example]:
-        for example in job.examples():
-            rows.append(xxhash.xxh3_64_intdigest(example.source.encode()))
-            prompts.append(array("Q", prompt_hashes(example.entries[0].tokenized())))
-            yield example
-
+    clustering = Clustering()
     with estimated_progress(title, total=job.loss_tokens) as bar:
-        for chunk in eval_chunks(examples(), collator, dist):
+        for chunk in eval_chunks(job.examples(clustering), collator, dist):
             for batch in chunk.micro_batches:
                 with explain_out_of_memory(out_of_memory_message(batch)):
                     own = objective.document_sums(teacher.rescore(batch, budget) if teacher else batch, worst)
@@ -243,7 +190,7 @@ def _score(
         spec.source.name,
         table[order],
         None if cached is None else cached[order],
-        clusters_of(np.frombuffer(rows, np.uint64), prompts)[np.array(numbers)[order]],
+        clustering.clusters()[np.array(numbers)[order]],
         [sources[index] for index in order] if with_sources else [],
         worst,
     )
@@ -261,7 +208,7 @@ def _results(scores: Sequence[_Scores], job: _EvalJob) -> Iterator[EvalResult]:
         if job.is_live:
             optional["from_cache"] = from_cache[number].model_copy(update=approximation(kinds)) if cached else None
         if groups:
-            optional |= {"by": groups.by, "group_count": groups.group_count, "groups": groups.groups[number]}
+            optional |= groups.fields(number)
         if job.options.html:
             optional["worst_documents"] = scores[number].worst.as_json()
         yield EvalResult(

@@ -12,7 +12,7 @@ difficulty of each document cancels.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -37,6 +37,10 @@ class Breakdown:
     group_count: int  # including the groups that are not listed
     groups: list[list[Group]]  # for each student, the same groups in the same order
 
+    def fields(self, student: int) -> dict[str, Any]:
+        """Return this student's part, as fields of an `EvalResult`."""
+        return {"by": self.by, "group_count": self.group_count, "groups": self.groups[student]}
+
 
 def column(sums: DocumentSums, name: str) -> NDArray[np.float64]:
     return sums[:, SUMS.index(name)]
@@ -44,7 +48,7 @@ def column(sums: DocumentSums, name: str) -> NDArray[np.float64]:
 
 def metrics_of(sums: DocumentSums, clusters: Clusters) -> MetricsWithErrors:
     """Return a student's metrics on these documents, with their standard errors."""
-    values, merged = _means(sums), _by_cluster(sums, clusters)
+    values, merged = _means(sums), by_cluster(sums, clusters)
     errors = {
         name: None if mean is None else standard_error(_influence(merged, name, mean)) for name, mean in values.items()
     }
@@ -57,7 +61,7 @@ def metrics_of(sums: DocumentSums, clusters: Clusters) -> MetricsWithErrors:
 def difference(sums: DocumentSums, baseline: DocumentSums, clusters: Clusters) -> MetricsWithErrors:
     """Return a student's metrics minus a baseline's on the same documents, with paired standard errors."""
     own, others = _means(sums), _means(baseline)
-    sums, baseline = _by_cluster(sums, clusters), _by_cluster(baseline, clusters)
+    sums, baseline = by_cluster(sums, clusters), by_cluster(baseline, clusters)
     values: dict[str, Any] = dict.fromkeys(name for name in own if not name.startswith("teacher_"))
     errors = dict(values)
     for name in values:
@@ -88,21 +92,39 @@ def breakdown(
 
     Groups are ordered worst first, by the highest `metric` that any student has on the group.
     """
-    if by == "document":
-        names, group_of = sources, np.arange(len(sources))
-    else:
-        numbers: dict[str, int] = {}
-        group_of = np.fromiter((numbers.setdefault(source_name(each), len(numbers)) for each in sources), np.int64)
-        names = list(numbers)
+    names, group_of = groups_of(sources, by)
     totals = np.max([np.bincount(group_of, column(sums, metric)) for sums in students], axis=0)
     badness = np.nan_to_num(totals / np.bincount(group_of, column(students[0], "loss_tokens")), nan=np.inf)
+
+    def measure(rows: NDArray[np.intp]) -> list[MetricsWithErrors]:
+        return side_by_side([sums[rows] for sums in students], clusters[rows])
+
+    return Breakdown(by, len(names), worst_groups(names, group_of, badness, max_groups, measure))
+
+
+def groups_of(sources: Sequence[str], by: GroupBy) -> tuple[Sequence[str], NDArray[np.int64]]:
+    """Return the groups' names, and the number of each document's group."""
+    if by == "document":
+        return sources, np.arange(len(sources))
+    numbers: dict[str, int] = {}
+    group_of = np.fromiter((numbers.setdefault(source_name(each), len(numbers)) for each in sources), np.int64)
+    return list(numbers), group_of
+
+
+def worst_groups(
+    names: Sequence[str],
+    group_of: NDArray[np.int64],
+    badness: NDArray[np.float64],
+    most: int | None,
+    measure: Callable[[NDArray[np.intp]], list[MetricsWithErrors]],
+) -> list[list[Group]]:
+    """List each model's groups, the worst first. `measure` gives each model's metrics on some of the documents."""
     members, starts = group_of.argsort(kind="stable"), np.pad(np.bincount(group_of).cumsum(), (1, 0))
-    groups: list[list[Group]] = [[] for _ in students]
-    for group in np.argsort(-badness, kind="stable")[:max_groups]:
-        rows = members[starts[group] : starts[group + 1]]
-        for listed, own in zip(groups, side_by_side([sums[rows] for sums in students], clusters[rows]), strict=True):
-            listed.append(Group(name=names[group], **own.to_dict()))
-    return Breakdown(by, len(names), groups)
+    by_group = [
+        [Group(name=names[group], **own.to_dict()) for own in measure(members[starts[group] : starts[group + 1]])]
+        for group in np.argsort(-badness, kind="stable")[:most]
+    ]
+    return [list(own) for own in zip(*by_group, strict=True)]
 
 
 def source_name(document: str) -> str:
@@ -111,9 +133,9 @@ def source_name(document: str) -> str:
     return name if name and row.isdecimal() else document
 
 
-def _by_cluster(sums: DocumentSums, clusters: Clusters) -> DocumentSums:
+def by_cluster(sums: DocumentSums, clusters: Clusters) -> DocumentSums:
     distinct, cluster_of = np.unique(clusters, return_inverse=True)
-    merged = np.zeros((len(distinct), len(SUMS)))
+    merged = np.zeros((len(distinct), sums.shape[1]))
     np.add.at(merged, cluster_of, sums)
     return merged
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from cachepipe.models.introspection import block_input, blocks, config_setting, 
 from cachepipe.models.lazy import replace_weights
 from cachepipe.models.loading import Model
 from cachepipe.models.packing import Packing
+from cachepipe.models.placement import quantized_bits
 
 log = logging.getLogger(__name__)
 _TRACED_TOKENS = 251  # a prime, so that a tensor's size reveals whether it is quadratic in the sequence length
@@ -61,6 +62,25 @@ class FlopCounter:
             for length in lengths
         )
         return self.per_token * sum(lengths) + self.per_loss_token * loss_tokens + self.per_pair * pairs
+
+
+class BlockWeights(NamedTuple):
+    """The sizes of the blocks' matrices, under the names that a cache's `TeacherShape` has for them."""
+
+    dense_weights: int
+    expert_weights: int
+    expert_share: float | None
+    weight_bits: int | None
+
+    @classmethod
+    def of(cls, model: Model) -> "BlockWeights":
+        matrices = _matrices(model)
+        return cls(
+            dense_weights=sum(weight.numel() for weight, share in matrices if share >= 1),
+            expert_weights=sum(weight.numel() for weight, share in matrices if share < 1),
+            expert_share=next((share for _, share in matrices if share < 1), None),
+            weight_bits=quantized_bits(getattr(model.config, "quantization_config", None) or {}),
+        )
 
 
 @dataclass(frozen=True)

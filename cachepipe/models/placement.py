@@ -62,7 +62,7 @@ def memory_limits(settings: TeacherSettings, devices: list[torch.device], *, pla
 def place_weights(source: ModelSource, dtype: torch.dtype, limits: Limits) -> WeightPlacement:
     """Predict where transformers will place the weights under these limits, using a model on the meta device."""
     model = source.without_weights(dtype)
-    if not source.is_expanded and (bits := _quantized_bits(getattr(source.config, "quantization_config", None) or {})):
+    if not source.is_expanded and (bits := quantized_bits(getattr(source.config, "quantization_config", None) or {})):
         for owner in blocks(model).modules():
             for name, weight in list(owner.named_parameters(recurse=False)):
                 if weight.ndim > 1:
@@ -92,7 +92,7 @@ def _is_not_about_absent_gpu(record: logging.LogRecord) -> bool:
     return "is not available, available devices are" not in record.getMessage()
 
 
-def _quantized_bits(config: dict[str, Any]) -> int | None:
+def quantized_bits(config: dict[str, Any]) -> int | None:
     """Return the bits per weight of a quantised checkpoint. Each method stores the number under a different key."""
     groups = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
     by_method = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4, "bitsandbytes": 4 if config.get("load_in_4bit") else 8}

@@ -12,17 +12,19 @@ from cachepipe.cache.sharing import without_folders
 from cachepipe.data import public_name
 from cachepipe.report.answers import answer_tables, disagreement_sections
 from cachepipe.report.charts import curves
+from cachepipe.report.drafts import payoff_lines, payoff_verdict, run_notes
 from cachepipe.report.page import columns, page, table, tag, tiles
 from cachepipe.report.worst import worst_sections
 from cachepipe.results.answers import Answers
 from cachepipe.results.base import Metrics
 from cachepipe.results.models import WorstDocument
-from cachepipe.results.training import CacheUse, TrainResult
+from cachepipe.results.training import CacheUse, DraftResult, TrainResult
 from cachepipe.results.wording import (
     ANSWER_LABELS,
     PER_TOKEN_NOTE,
     TEXT_ONLY_NOTE,
     approximate_note,
+    depths_of,
     figure_text,
     learned_text_only,
     metric_labels,
@@ -81,6 +83,7 @@ def with_run_page(result: RunResult) -> RunResult:
     ]
     parts = [tiles(headline), *([tag("p", TEXT_ONLY_NOTE)] if learned_text_only(lines) else [])]
     parts += [tag("h2", "Answers"), *answer_tables(answers)] if answers else []
+    parts += _payoff(result) if isinstance(result, DraftResult) else []
     parts += [tag("h2", "Curves, by step"), tag("div", *charts, class_="grid")]
     if before and after and after.loss_tokens:
         pairs = {label: (metric_text(before, key), metric_text(after, key)) for key, label in labels.items()}
@@ -89,6 +92,7 @@ def with_run_page(result: RunResult) -> RunResult:
             tag("h2", "Held-out evaluation, per token"),
             table(rows, ["", f"step {before.step}", f"step {after.step}"]),
             *([] if "accepted_length" in labels else [tag("p", PER_TOKEN_NOTE, class_="note")]),
+            *_acceptance_by_depth(after),
         ]
     if caches := result.caches:
         parts += _mix(caches, [line for line in lines if "caches" in line], name, labels)
@@ -105,6 +109,27 @@ def with_run_page(result: RunResult) -> RunResult:
         ]
     replace_text(folder / "report.html", page("training run", folder.name, parts))
     return result.model_copy(update={"report": str(folder / "report.html")})
+
+
+def _payoff(result: DraftResult) -> list[Markup]:
+    if not result.payoff:
+        return []
+    return [
+        tag("h2", "Estimated speed-up"),
+        tag("p", tag("strong", payoff_verdict(result.payoff))),
+        columns(payoff_lines(result.payoff)),
+        tag("p", " ".join(run_notes(result)), class_="note"),
+    ]
+
+
+def _acceptance_by_depth(metrics: Metrics) -> list[Markup]:
+    """Render a draft's acceptance at every depth."""
+    kinds = ("greedy", "sampled")
+    lines = [
+        [depth, *(metric_text(metrics, f"{kind}_acceptance_{depth}") or "" for kind in kinds)]
+        for depth in depths_of(metrics)
+    ]
+    return [tag("h2", "Held-out acceptance after training"), columns([["depth", *kinds], *lines])] if lines else []
 
 
 def _answer_tiles(steps: list[Answers]) -> dict[str, str]:

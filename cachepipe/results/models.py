@@ -2,6 +2,7 @@
 
 from cachepipe.results.answers import Answers
 from cachepipe.results.base import Metrics, Result
+from cachepipe.results.drafts import DraftFacts, Payoff
 
 
 class MetricsWithErrors(Metrics):
@@ -45,6 +46,9 @@ class EvalResult(MetricsWithErrors):
 
     With a live teacher, `dense` is true and the metrics are against the teacher's full distribution. `from_cache` then
     holds the metrics against the cached targets.
+
+    A draft has `draft` and `payoff`. Its metrics are `accepted_length`, `accepted_length_k` for each number of
+    speculative tokens, the best estimated `speedup`, and the `greedy_share` of the tokens that are the teacher's best.
     """
 
     student: str
@@ -53,6 +57,8 @@ class EvalResult(MetricsWithErrors):
     temperature: float | None
     dense: bool
     ranked_by: str | None
+    draft: DraftFacts | None = None
+    payoff: Payoff | None = None
     answers: Answers | None = None
     from_cache: MetricsWithErrors | None = None
     by: str | None = None
@@ -70,6 +76,7 @@ class Comparison(Result):
     split: str
     temperature: float | None
     dense: bool
+    winner: str | None = None  # of drafts, the one whose estimated speed-up is clearly the highest
     report: str | None = None
 
 

@@ -6,6 +6,7 @@ from pydantic import JsonValue
 
 from cachepipe.results.answers import Answers
 from cachepipe.results.base import Metrics, Result
+from cachepipe.results.drafts import Payoff
 
 
 class CacheUse(Result):
@@ -67,6 +68,7 @@ class DraftResult(TrainResult):
     """A trained draft. `serve` maps each engine to the command that serves the teacher with the draft."""
 
     serve: dict[str, str]
+    payoff: Payoff | None = None  # of `best`. It needs held-out documents, and the teacher's size
 
 
 class TrainPlan(Result):

@@ -42,15 +42,21 @@ PER_TOKEN_NOTE = "Per-token figures follow a given text, and do not show whether
 TEXT_ONLY_NOTE = "The student learned from the text alone, by cross-entropy, and not from a teacher's probabilities."
 
 
+def depths_of(metrics: Metrics) -> range:
+    """Return the depths at which a draft's run was measured. A student has none."""
+    return range(1, 1 + sum(name.startswith("sampled_acceptance_") for name in metrics.model_extra or ()))
+
+
 def metric_labels(metrics: Metrics) -> dict[str, str]:
-    """Return the label of each metric to show. A draft has other metrics than a student."""
-    by_depth = {
-        name: "{} {} at depth {}".format(*name.split("_"))
-        for name in metrics.model_extra or ()
-        if name.startswith(("greedy_acceptance_", "sampled_acceptance_"))
-    }
-    if not by_depth:
+    """Return the label of each metric to show. A draft has others, of its first two depths and its last."""
+    if not (depths := depths_of(metrics)):
         return METRIC_LABELS
+    by_depth = {
+        f"{kind}_acceptance_{depth}": f"{kind} acceptance at depth {depth}"
+        for kind in ("greedy", "sampled")
+        for depth in (*depths[:2], depths[-1])
+        if f"{kind}_acceptance_{depth}" in (metrics.model_extra or ())
+    }
     return {"accepted_length": "accepted length", **by_depth, "vocabulary_coverage": "teacher mass in the vocabulary"}
 
 
