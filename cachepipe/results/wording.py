@@ -101,9 +101,12 @@ def approximate_note(metrics: Metrics, name: str) -> str:
 
 
 def figure_text(name: str, value: float | None, error: float | None = None, sign: str = "") -> str:
-    """Format a figure of the answers with its standard error. An unknown figure gives an empty text."""
+    """Format a figure of the answers with its standard error. An unknown figure gives an empty text.
+
+    An error of 0 is left out. It means that all prompts gave the same value, which with few prompts is no certainty.
+    """
     style = {"length": ".1f", "score": ".3f"}.get(name, ".1%")
-    return "" if value is None else f"{value:{sign}z{style}}" + ("" if error is None else f" ± {error:{style}}")
+    return "" if value is None else f"{value:{sign}z{style}}" + (f" ± {error:{style}}" if error else "")
 
 
 def answer_lines(students: Mapping[str, Answers]) -> list[list[str]]:

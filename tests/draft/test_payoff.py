@@ -43,7 +43,7 @@ def test_a_run_estimates_the_speed_up_of_its_best_draft(method, depth, job, teac
         assert found["busy_speedup"] == pytest.approx(length / (k + 1 + multiplied / whole))
     speedups = [each["speedup"] for each in payoff["by_tokens"]]
     assert (payoff["speedup"], payoff["best_tokens"]) == (max(speedups), speedups.index(max(speedups)) + 1)
-    assert not payoff["pays"] and payoff["teacher_bytes"] == 2 * whole
+    assert not payoff["pays"] and payoff["teacher_bytes"] == 2 * whole and payoff["teacher_size_recorded"]
     assert json.loads(shlex.split(ran["serve"]["vllm"])[-1])["num_speculative_tokens"] == depth
     text = run("draft", json=False, **job).out
     assert len(text.splitlines()) <= 25 + depth and text.count("acceptance at depth") == 6

@@ -150,7 +150,8 @@ def test_a_run_can_start_from_a_draft_and_keeps_its_vocabulary(job, cached, save
     another = {"manifest": cached(saved(seed=1, num_hidden_layers=4), for_draft=True), "out": tmp_path / "another"}
     assert "made for another teacher" in run("draft", **again | another).err
     torch.testing.assert_close(weights(tmp_path / "again"), weights(job["out"]), rtol=0, atol=0)
-    assert "is a draft" in run("eval", manifest=job["manifest"], student=again["init"], code=2).err
+    measured = run("eval", manifest=job["manifest"], student=again["init"])
+    assert measured["accepted_length"] == pytest.approx(first["eval_after"]["accepted_length"])
     assert "uses 96. Remove draft.vocab_size" in run("draft", code=2, **again | {"vocab_size": 50}).err
     assert "reads block 0" in run("draft", code=2, **again | {"manifest": cached(teacher, hidden="1,2,3")}).err
     assert "Give the draft in it" in run("draft", code=2, **again | {"init": job["out"]}).err

@@ -1,9 +1,12 @@
 """What a cache needs for a speculative-decoding draft: the right layers, and the teacher's shape."""
 
+from contextlib import suppress
+
 from cachepipe.cache.format.records import TeacherShape
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.engines.drafting import require_drafting_engine, teacher_build
 from cachepipe.errors import InputError
+from cachepipe.models.costs import BlockWeights
 from cachepipe.models.introspection import config_setting, position_limit, text_config
 from cachepipe.models.loading import ModelSource
 
@@ -45,7 +48,11 @@ def teacher_shape(source: ModelSource) -> TeacherShape:
     """Read the sizes from the teacher's config. A size that is missing, or differs between blocks, is None."""
     config = text_config(source.meta_model)
     rope = getattr(config, "rope_parameters", None) or {}
+    weights = {}
+    with suppress(InputError):  # a teacher whose blocks cannot be found may still have its final states cached
+        weights = BlockWeights.of(source.meta_model)._asdict()
     return TeacherShape(
+        **weights,
         vocab_size=config_setting(config, "vocab_size"),
         heads=config_setting(config, "num_attention_heads"),
         kv_heads=config_setting(config, "num_key_value_heads"),
