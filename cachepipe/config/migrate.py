@@ -31,6 +31,7 @@ _TABLES: dict[str, dict[str, Any]] = {
     "draft": {"method": "eagle3"},
     "optimizer": {"name": "adamw", "decay_ratio": 0.2},
 }
+_EAGLE3 = {"norm_before_fc": False, "norm_before_residual": False, "qk_norm": False, "sliding_window": None}
 _REMOVED_FROM_DATA = "row_rules"
 STORED_REPLY_TOKENS = 256  # the `max_new_tokens` of work that was begun with that as the default
 SYSTEM_PROMPT_KEY = "teacher_system_prompt"  # this key and the next two are in an identity's `data`
@@ -69,6 +70,8 @@ def migrate_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
     tables = {name: values | identity[name] for name, values in _TABLES.items() if name in identity}
     data = {"data": migrate_data(identity["data"], len(identity["sources"]))} if "data" in identity else {}
     migrated: dict[str, Any] = {"student": {}} | copy.deepcopy(dict(identity)) | tables | data
+    if "draft" in migrated and migrated["draft"]["method"] == "eagle3":
+        migrated["draft"] = _EAGLE3 | migrated["draft"]
     if "sample" in migrated:
         migrated.setdefault("split", "whole prompt")
         if "system_prompt" in (context := migrated.get("teacher", {})):

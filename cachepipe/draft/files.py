@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -12,7 +13,7 @@ from transformers.utils.hub import cached_file
 
 from cachepipe.core.lineage import Lineage
 from cachepipe.core.tensor_files import TensorInfo, write_tensors
-from cachepipe.draft.architecture import Architecture
+from cachepipe.draft.architecture import Architecture, flattened
 from cachepipe.draft.methods import METHODS, method_of
 from cachepipe.draft.model import DraftModel, probe_logits
 from cachepipe.errors import InputError, first_line
@@ -24,6 +25,7 @@ from cachepipe.training.objective import Exporter
 from cachepipe.version import VERSION
 
 EMBEDDINGS, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+_MASK_FILE = "mask_embedding.pt"  # vLLM reads the mask token's embedding from it
 
 
 class DraftExporter(Exporter):
@@ -79,6 +81,15 @@ def _config_file(location: str) -> Path:
         raise ValueError(f"there is no folder of that name, and the Hub gave none ({first_line(error)})") from error
 
 
+def _stored_weights(files: list[Path]) -> dict[str, Tensor]:
+    stored: dict[str, Tensor] = {}
+    for path in files:
+        is_pickled = path.suffix == ".bin"
+        stored |= torch.load(path, "cpu", weights_only=True, mmap=True) if is_pickled else open_weights(path)
+    names = [name for name in stored if "rotary_emb." not in name]  # engines compute RoPE's tables again
+    return {name.replace("midlayer.", "layers.0."): lazy_copy(stored[name]) for name in names}
+
+
 @dataclass(frozen=True)
 class SavedDraft:
     """A draft in a folder or on the Hub, whose weights are known to fit its config."""
@@ -86,6 +97,7 @@ class SavedDraft:
     architecture: Architecture
     files: list[Path]
     names_layers: bool  # whether its config says which of the teacher's blocks it reads
+    config: dict[str, Any]  # flattened
 
     @classmethod
     def open(cls, name: str, default_layers: list[int]) -> "SavedDraft":
@@ -96,12 +108,15 @@ class SavedDraft:
             raise InputError(f"{name} is a file. Give the draft's folder or its Hub id.")
         try:
             config = json.loads(_config_file(location).read_bytes())
-            files = find_weight_files(location, None) or [Path(str(cached_file(location, "pytorch_model.bin")))]
-            if (method := method_of(config)) is None:
+            if not isinstance(config, dict) or (method := method_of(config)) is None:
                 raise ValueError("it is not an EAGLE 3, DSpark or DFlash draft")
             kind = METHODS[method].architecture_type
             architecture = kind.from_config(config, default_layers)
-            saved = cls(architecture, files, kind.from_config(config, [-1]) == architecture)
+            names_layers = kind.from_config(config, [-1]) == architecture
+            if cached_file(location, _MASK_FILE, _raise_exceptions_for_missing_entries=False):
+                raise ValueError(f"it has a separate {_MASK_FILE}, which cachepipe's drafts do not")
+            files = find_weight_files(location, None) or [Path(str(cached_file(location, "pytorch_model.bin")))]
+            saved = cls(architecture.for_weights(_stored_weights(files)), files, names_layers, flattened(config))
             saved.model(torch.empty(0))
         except ValidationError as error:
             detail = error.errors()[0]
@@ -118,11 +133,7 @@ class SavedDraft:
 
     def weights(self) -> dict[str, Tensor]:
         """Return the draft's tensors as lazy tensors, under the names that `DraftModel` uses."""
-        stored: dict[str, Tensor] = {}
-        for path in self.files:
-            is_pickled = path.suffix == ".bin"
-            stored |= torch.load(path, "cpu", weights_only=True, mmap=True) if is_pickled else open_weights(path)
-        return {name.replace("midlayer.", "layers.0."): lazy_copy(tensor) for name, tensor in stored.items()}
+        return self.architecture.new_weights(self.config) | _stored_weights(self.files)
 
     def model(self, embeddings: Tensor) -> DraftModel:
         """Build the draft with these embeddings, and with lazy weights. Those that train are in fp32.
@@ -142,7 +153,9 @@ class SavedDraft:
         wanted = {name: list(weight.shape) for name, weight in model.state_dict().items()}
         if LM_HEAD not in weights and len(ids) == architecture.vocab_size:
             del wanted[LM_HEAD]
-        found = {name: list(each.shape) for name, each in weights.items() if name not in ("d2t", "t2d", EMBEDDINGS)}
+        found = {name: list(each.shape) for name, each in weights.items() if name not in ("d2t", "t2d")}
+        if (shape := found.pop(EMBEDDINGS, None)) not in (None, [architecture.vocab_size, architecture.hidden_size]):
+            raise ValueError(f"its {EMBEDDINGS} is {shape}, which is not its config's vocab_size by hidden_size")
         for name in sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
             raise ValueError(
                 f"its {name} is {found.get(name, 'missing')}, and its config with {len(architecture.layers)} "

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cachepipe.cache.assets import cached_tokenizer, read_embeddings, read_lm_head
 from cachepipe.cache.format.records import FOR_DRAFT_KEY, TeacherRecord
@@ -21,8 +22,9 @@ from cachepipe.draft.methods import METHODS
 from cachepipe.draft.model import DraftModel
 from cachepipe.draft.objective import DraftObjective
 from cachepipe.engines.drafting import teacher_build
-from cachepipe.errors import InputError
+from cachepipe.errors import InputError, first_line
 from cachepipe.models.cards import named_lineage, stated_lineage
+from cachepipe.models.head import read_head
 from cachepipe.models.lazy import Weights, lazy_parameters, read
 from cachepipe.models.loading import ModelSource
 
@@ -50,7 +52,7 @@ def draft_spec(settings: DraftSettings, ledgers: Sequence[Ledger], others: Seque
     layers = sorted(settings.layers) or _stored_blocks(caches[0])
     width, vocab_size = caches[0].plan.identity.hidden[str(_stored_blocks(caches[0])[0])].width, _vocab_size(caches[0])
     if settings.init:
-        init = _checked_init(settings, SavedDraft.open(settings.init, layers), width, vocab_size)
+        init = _checked_init(settings, _opened_init(settings, settings.init, caches[0], layers), width, vocab_size)
         architecture = init.architecture
     else:
         init, architecture = None, _new_architecture(settings, caches[0], layers, width)
@@ -74,9 +76,7 @@ def build_objective(
             embeddings = torch.empty(architecture.vocab_size, architecture.hidden_size, dtype=dtype)
             model = kind(architecture, embeddings, torch.empty(0))
     elif spec.init:
-        model = spec.init.model(_embeddings_for(spec, spec.init, warns=weights == "checked"))
-        if LM_HEAD not in spec.init.weights():
-            model.set_lm_head(_teachers_rows(ledger, model))
+        model = _started_model(spec, spec.init, warns=weights == "checked")
     else:
         assert token_ids is not None
         torch.manual_seed(train.seed)
@@ -106,19 +106,46 @@ def _teachers_rows(ledger: Ledger, model: DraftModel) -> Tensor:
     return head.weight[model.token_ids * is_real].float() * (head.scale * is_real[:, None])
 
 
-def _embeddings_for(spec: DraftSpec, draft: SavedDraft, *, warns: bool) -> Tensor:
-    """Return the teacher's embeddings. A mask token may be an id that only pads them, whose row a cache lacks."""
-    embeddings, own = read_embeddings(spec.ledgers[0]), draft.weights().get(EMBEDDINGS)
-    if warns and own is not None and not _starts_alike(own, embeddings):
-        log.warning(
-            "%s was made for another teacher: its embeddings are not the cache's, which take their place.",
-            spec.settings.init,
-        )
-    if getattr(draft.architecture, "mask_token_id", 0) < len(embeddings):
-        return embeddings
-    if own is None:
-        raise InputError(f"The cache lacks the embedding of the mask token of {spec.settings.init}.")
-    return torch.cat([embeddings, read(own, slice(len(embeddings), None)).to(embeddings.dtype)])
+def _started_model(spec: DraftSpec, draft: SavedDraft, *, warns: bool) -> DraftModel:
+    """Build a saved draft as vLLM does: with its own embeddings and lm_head, or else with the teacher's."""
+    ledger, weights, lm_head = spec.ledgers[0], draft.weights(), None
+    embeddings = read_embeddings(ledger)
+    if EMBEDDINGS in weights:
+        if warns and not _starts_alike(weights[EMBEDDINGS], embeddings):
+            log.warning(
+                "%s was made for another teacher, or has trained its embeddings. It keeps its own.", spec.settings.init
+            )
+        embeddings = read(weights[EMBEDDINGS]).to(embeddings.dtype)
+    elif getattr(draft.architecture, "mask_token_id", 0) >= len(embeddings):
+        embeddings, lm_head = _with_padding(spec, embeddings)
+    model = draft.model(embeddings)
+    if LM_HEAD not in weights:  # vLLM shares only the matrix, without the teacher's scale
+        lm_head = read_lm_head(ledger).weight if lm_head is None else lm_head
+        if lm_head.shape[1] != model.architecture.hidden_size:
+            raise InputError(_EQUAL_WIDTHS)
+        model.set_lm_head(pad(lm_head, (0, 0, 0, model.architecture.vocab_size - len(lm_head))))
+    return model
+
+
+def _with_padding(spec: DraftSpec, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the teacher's embeddings and lm_head with the rows that only pad them, given the cache's `embeddings`."""
+    teacher, size = _teacher(spec.ledgers[0]), spec.architecture.vocab_size
+    log.info("Reading the embedding of the draft's mask token from the weights of %s.", teacher.name)
+    try:
+        source = ModelSource(teacher.name, "teacher", ModelSettings(revision=teacher.revision))
+        head = read_head(source, size, with_embeddings=True)
+        assert head.embeddings is not None
+        whole = head.embeddings.to(embeddings.dtype)
+        if len(whole) < size or not whole[: len(embeddings)].equal(embeddings):
+            raise InputError(f"The embeddings of {teacher.name} are not the cache's, padded to {size} rows.")
+    except InputError as error:
+        raise InputError(
+            f"The mask token of {spec.settings.init} only pads the teacher's vocabulary, so the cache lacks its "
+            f"embedding, and the teacher's weights did not give it: {first_line(error)}",
+            f"Make the cache's teacher available as {teacher.name}, or add its embeddings to the draft's weights as "
+            f"{EMBEDDINGS}. The cache need not be made again.",
+        ) from error
+    return whole, head.lm_head.weight
 
 
 def served_teacher(ledger: Ledger) -> TeacherRecord:
@@ -228,6 +255,18 @@ def _check_layers(architecture: Architecture, caches: Sequence[Ledger], *, is_fi
                 raise InputError("A draft needs a teacher whose blocks are all equally wide.")
 
 
+def _opened_init(settings: DraftSettings, name: str, ledger: Ledger, layers: list[int]) -> SavedDraft:
+    """Open a draft. One that names no blocks reads those of the settings, or vLLM's defaults, or else the cache's."""
+    build = _teacher(ledger).build
+    is_served = not settings.layers and build and build.blocks >= 7  # with fewer blocks, vLLM's three are not distinct
+    draft = SavedDraft.open(name, [1, build.blocks // 2 - 1, build.blocks - 4] if build and is_served else layers)
+    if not (draft.names_layers or settings.layers or is_served):
+        log.warning("%s does not say which blocks it reads. It is taken to read the cache's: %s.", name, layers)
+    if caution := draft.architecture.caution(draft.config):
+        log.warning("%s: %s", name, caution)
+    return draft
+
+
 def _checked_init(settings: DraftSettings, init: SavedDraft, width: int, vocab_size: int) -> SavedDraft:
     """Check a draft against the teacher and the settings, and give it their depth."""
     own = init.architecture
@@ -241,8 +280,4 @@ def _checked_init(settings: DraftSettings, init: SavedDraft, width: int, vocab_s
     for key, value in {"method": own.method, **kept, "layers": list(own.layers)}.items():
         if given[key] and given[key] != value:
             raise InputError(f"draft.{key} is {given[key]}, but {settings.init} uses {value}. Remove draft.{key}.")
-    if not (init.names_layers or settings.layers):
-        log.warning(
-            "%s does not say which blocks it reads. It is taken to read the cache's: %s.", settings.init, [*own.layers]
-        )
     return replace(init, architecture=own.model_copy(update={"depth": settings.depth or own.depth}))

@@ -1,9 +1,34 @@
 """A dense draft in fp64, a row and a step at a time, from an export's files. It uses nothing of cachepipe."""
 
 import json
+import math
 
 import torch
 from safetensors.torch import load_file
+
+
+def rope_frequencies(size, rope):
+    """The angle per position of each pair of channels, and the gain. YaRN is from arXiv:2309.00071."""
+    kind, theta, factor, found = rope["rope_type"], rope["rope_theta"], rope.get("factor", 1), []
+    for pair in range(size // 2):
+        frequency, slowed = theta ** (-2 * pair / size), 1
+        if kind == "llama3":
+            turns = rope["original_max_position_embeddings"] * frequency / (2 * math.pi)
+            slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        if kind == "yarn":
+            first, last = (
+                size / 2 * math.log(rope["original_max_position_embeddings"] / (2 * math.pi * turns), theta)
+                for turns in (rope.get("beta_fast", 32), rope.get("beta_slow", 1))
+            )
+            first, last = (math.floor(first), math.ceil(last)) if rope.get("truncate", True) else (first, last)
+            slowed = (pair - max(first, 0)) / (min(last, size - 1) - max(first, 0))
+        slowed = min(1, max(0, slowed))
+        found.append(frequency * (1 - slowed + slowed / factor))
+    gains = [
+        1 + 0.1 * rope.get(key, default) * math.log(factor) for key, default in (("mscale", 1), ("mscale_all_dim", 0))
+    ]
+    gain = rope.get("attention_factor", gains[0] / gains[1]) if kind == "yarn" else 1
+    return torch.tensor(found, dtype=torch.float64), gain
 
 
 class Draft:
@@ -26,8 +51,13 @@ class Draft:
         size = self.config["head_dim"]
         heads = self._times(f"self_attn.{name}", vector).view(-1, size)
         if position is not None:
-            angles = position / self.config["rope_theta"] ** (torch.arange(0, size, 2).double() / size)
-            turned = torch.complex(heads[:, : size // 2], heads[:, size // 2 :]) * torch.exp(1j * angles)
+            if self.config["model_type"] == "qwen3":
+                heads = torch.stack([self._norm(f"layers.0.self_attn.{name[0]}_norm", head) for head in heads])
+            frequencies, gain = rope_frequencies(size, self.config["rope_parameters"])
+            turned = torch.complex(heads[:, : size // 2], heads[:, size // 2 :]) * torch.exp(
+                1j * position * frequencies
+            )
+            turned = turned * gain
             heads = torch.cat([turned.real, turned.imag], 1)
         return heads.repeat_interleave(self.config["num_attention_heads"] // len(heads), 0)
 
@@ -37,6 +67,8 @@ class Draft:
         tokens, first_steps, found = document.input_ids, [], {}
         for row in range(len(tokens) - 2):
             states = [document.hidden[str(layer)][row].double() for layer in layers]
+            if self.config.get("norm_before_fc"):
+                states = self._norm("input_norm", torch.cat(states)).chunk(len(layers))
             if self.config.get("fc_norm"):
                 states = [self._norm(f"fc_norm.{index}", each) for index, each in enumerate(states)]
             hidden, own = self.weights["fc.weight"] @ torch.cat(states), []
@@ -46,7 +78,10 @@ class Draft:
                 (own if step else first_steps).append(
                     (self._heads("k_proj", both, row + step), self._heads("v_proj", both))
                 )
-                keys, values = (torch.stack(each) for each in zip(*first_steps, *own, strict=True))
+                seen = [*first_steps, *own][-self.config.get("sliding_window", len(tokens)) :]
+                keys, values = (torch.stack(each) for each in zip(*seen, strict=True))
+                if self.config.get("norm_before_residual"):
+                    hidden = both[len(embedded) :]
                 scores = (keys * self._heads("q_proj", both, row + step)).sum(2) / self.config["head_dim"] ** 0.5
                 mixed = hidden + self._times(
                     "self_attn.o_proj", (scores.softmax(0)[..., None] * values).sum(0).flatten()

@@ -174,7 +174,7 @@ def test_a_run_can_start_from_an_eagle_3_draft_as_its_authors_publish_them(job, 
     assert not config_of(job["out"])["fc_norm"] and not config_of(job["out"])["norm_output"]
     for change, words in [
         ({"num_hidden_layers": 1.5}, "several blocks"),
-        ({"norm_before_residual": True}, "norm_before_residual"),
+        ({"norm_before_fc": True}, "input_norm.weight is missing"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "dynamic RoPE"),
         ({"fc_norm": True}, "fc_norm.0.weight is missing"),
         ({"intermediate_size": -1}, "intermediate_size in its config"),

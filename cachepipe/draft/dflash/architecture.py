@@ -6,9 +6,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from cachepipe.config.models import DraftMethod
-from cachepipe.draft.architecture import AUX_LAYERS_KEY, Architecture
+from cachepipe.draft.architecture import FULL, SLIDING, Architecture, is_speculators, named_layers
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_CLASSES = ("DFlashDraftModel", "DSparkDraftModel", "Qwen3DSparkModel", "Qwen3OmniDSparkModel")  # with Qwen3's blocks
 
 
 class Visibility(NamedTuple):
@@ -47,32 +47,48 @@ class DFlashArchitecture(Architecture):
         slides = block in self.sliding_blocks
         return Visibility(self.sliding_window if slides else None, slides if self.causal is None else self.causal)
 
+    def caution(self, config: dict[str, Any]) -> str | None:
+        if not is_speculators(config):
+            return None
+        is_causal = not config.get("sliding_window_non_causal", False)
+        trained = [is_causal and block in self.sliding_blocks for block in range(self.num_hidden_layers)]
+        if blocks := [block for block, each in enumerate(trained) if each != self.visibility(block).is_causal]:
+            return (
+                f"speculators and vLLM disagree on whether its blocks {blocks} are causal. It is read as vLLM serves "
+                "it, so it may accept fewer tokens than it did in training."
+            )
+        return None
+
     @classmethod
     def _unsupported(cls, config: dict[str, Any]) -> dict[str, bool]:
+        # vLLM ignores the class that a config of speculators names.
+        others = [] if is_speculators(config) else [name for name in config["architectures"] if name not in _CLASSES]
+        projector = config.get("projector_type", cls.method)
         return {
-            "the convolutions of DFlash 2": "conv_kernel_size" in config,
+            f"the class {', '.join(others)}": bool(others),
+            f"a {projector} projector": projector != cls.method,
             "a guess from the anchor's slot": bool(config.get("sample_from_anchor")),  # vLLM refuses that for DFlash
             "interleaved RoPE": not config.get("is_neox_style", True),
             "scaled values": "attention_value_scale" in config,
-            "Gemma's blocks": any("gemma" in name.lower() for name in config.get("architectures", ())),
+            "attention sinks": bool(config.get("attention_sink_bias", config.get("add_swa_attention_sink_bias"))),
         }
 
     @classmethod
     def _own_fields(cls, config: dict[str, Any], default_layers: list[int]) -> dict[str, Any]:
-        # The first two keys number a state by the block that it enters.
-        entered = config.get(AUX_LAYERS_KEY) or config.get("aux_hidden_state_layer_ids") or ()
-        sliding = [block for block, kind in enumerate(config.get("layer_types", ())) if kind == _SLIDING]
-        causal = config.get("is_causal", config.get("causal"))
-        if config.get("use_swa") and not sliding:
+        table = config.get("dflash_config", {})  # vLLM reads some keys only from there
+        sliding = [block for block, kind in enumerate(config.get("layer_types", ())) if kind == SLIDING]
+        causal = table.get("causal") if "is_causal" in table else config.get("is_causal", table.get("causal"))
+        if table.get("use_swa") and not sliding:
             sliding, causal = list(range(config["num_hidden_layers"])), bool(causal)
-        if config.get("sliding_window_non_causal"):
-            causal = False
-        from_anchor = config.get("sample_from_anchor", cls.model_fields["sample_from_anchor"].default)
+        if causal is None and config.get("speculators_model_type") == "dflash":  # for all blocks, and not for DSpark
+            causal = not config.get("sliding_window_non_causal", True)
+        from_anchor = config.get("sample_from_anchor", cls.method == "dspark" and not is_speculators(config))
         return {
-            "layers": sorted([number - 1 for number in entered] or config["target_layer_ids"]),
+            "layers": named_layers(config) or _spread_layers(config),
             "depth": config["block_size"] - (not from_anchor),
+            "sample_from_anchor": from_anchor,
             "rope_theta": config.get("rope_theta", 1e6),
-            "sliding_window": config.get("swa_window_size", config.get("sliding_window")) if sliding else None,
+            "sliding_window": table.get("swa_window_size", config.get("sliding_window")) if sliding else None,
             "sliding_blocks": sliding,
             "causal": causal,
         }
@@ -84,9 +100,17 @@ class DFlashArchitecture(Architecture):
             "architectures": ["DFlashDraftModel"],
             "model_type": "qwen3",
             "num_hidden_layers": self.num_hidden_layers,
-            "layer_types": [_SLIDING if block in self.sliding_blocks else _FULL for block in blocks],
+            "layer_types": [SLIDING if block in self.sliding_blocks else FULL for block in blocks],
             "use_sliding_window": bool(self.sliding_blocks),
             "sliding_window": self.sliding_window,
             "block_size": self.slots(self.depth),
             "dflash_config": inputs | ({} if self.causal is None else {"causal": self.causal}),
         }
+
+
+def _spread_layers(config: dict[str, Any]) -> list[int]:
+    """Apply z-lab's rule for a config that names no blocks of the teacher: one for each of its own, evenly spaced."""
+    if "num_target_layers" not in config:
+        raise KeyError("target_layer_ids")
+    depth, count = config["num_target_layers"], config["num_hidden_layers"]
+    return [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)] if count > 1 else [depth // 2]

@@ -4,7 +4,8 @@
     mixed  = hidden + attention(concat(input_layernorm(embed(token)), hidden_norm(hidden)))
     output = norm(mixed + mlp(post_attention_layernorm(mixed)))
 
-At step j, row t reads token t + 1 + j at position t + j, and its output predicts token t + 2 + j.
+At step j, row t reads token t + 1 + j at position t + j, and its output predicts token t + 2 + j. The variants of
+published drafts are described in `Eagle3Architecture`.
 """
 
 from collections.abc import Sequence
@@ -29,14 +30,17 @@ class Eagle3Model(DraftModel):
 
     def __init__(self, architecture: Architecture, embeddings: Tensor, token_ids: Tensor) -> None:
         super().__init__(architecture, embeddings, token_ids)
-        width = architecture.hidden_size
-        self.fc_norm = nn.ModuleList(Norm(architecture) for _ in architecture.layers if self.architecture.fc_norm)
+        shape, width = self.architecture, architecture.hidden_size
+        self.input_norm = Norm(architecture, len(architecture.layers) * width) if shape.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(Norm(architecture) for _ in architecture.layers if shape.fc_norm)
         self.fc = nn.Linear(len(architecture.layers) * width, width, bias=False)
-        self.layers = nn.ModuleList([_Block(architecture, self.rope)])
+        self.layers = nn.ModuleList([_Block(shape, self.rope)])
         self.norm = Norm(architecture)
         self.lm_head = nn.Linear(width, architecture.draft_vocab_size, bias=False)
 
     def forward(self, input_ids: Tensor, states: Sequence[Tensor], rows: Rows, depth: int) -> Tensor:
+        if self.input_norm is not None:
+            states = self.input_norm(torch.cat(list(states), 1), self.ops).chunk(len(states), 1)
         if self.architecture.fc_norm:
             states = [norm(each, self.ops) for norm, each in zip(self.fc_norm, states, strict=True)]
         hidden = self.fc(torch.cat([for_products(in_stream(each, self.ops)) for each in states], 1))
@@ -80,8 +84,9 @@ class Eagle3Model(DraftModel):
 
 
 class _Block(nn.Module):
-    def __init__(self, architecture: Architecture, rope: Rope) -> None:
+    def __init__(self, architecture: Eagle3Architecture, rope: Rope) -> None:
         super().__init__()
+        self.norm_before_residual = architecture.norm_before_residual
         self.input_layernorm, self.hidden_norm = Norm(architecture), Norm(architecture)
         self.self_attn = _Attention(architecture, rope)
         self.post_attention_layernorm = Norm(architecture)
@@ -104,18 +109,22 @@ class _Block(nn.Module):
         normed = self.input_layernorm(embedded, ops), self.hidden_norm(hidden, ops)
         inputs = torch.cat([for_products(each) for each in normed], 1)
         attended, key, value = self.self_attn(inputs, positions, rows, keys, values, ops)
+        hidden = normed[1] if self.norm_before_residual else hidden
         mixed = in_stream(hidden if keys else hidden.index_select(0, rows.drafting), ops) + attended
         return mixed + self.mlp(for_products(self.post_attention_layernorm(mixed, ops)), ops), key, value
 
 
 class _Attention(nn.Module):
-    def __init__(self, architecture: Architecture, rope: Rope) -> None:
+    def __init__(self, architecture: Eagle3Architecture, rope: Rope) -> None:
         super().__init__()
         width, self.head_dim, self.rope = architecture.hidden_size, architecture.head_dim, rope
         self.q_proj = nn.Linear(2 * width, architecture.num_attention_heads * self.head_dim, bias=False)
         self.k_proj = nn.Linear(2 * width, architecture.num_key_value_heads * self.head_dim, bias=False)
         self.v_proj = nn.Linear(2 * width, architecture.num_key_value_heads * self.head_dim, bias=False)
         self.o_proj = nn.Linear(architecture.num_attention_heads * self.head_dim, width, bias=False)
+        self.qk_norm, self.window = architecture.qk_norm, architecture.sliding_window
+        if self.qk_norm:
+            self.q_norm, self.k_norm = Norm(architecture, self.head_dim), Norm(architecture, self.head_dim)
 
     def forward(
         self, inputs: Tensor, positions: Tensor, rows: Rows, keys: list[Tensor], values: list[Tensor], ops: BlockOps
@@ -126,11 +135,13 @@ class _Attention(nn.Module):
             self.v_proj(inputs),
         )
         query, key, value = (each.unflatten(1, (-1, self.head_dim)) for each in projections)
+        if self.qk_norm:
+            query, key = for_products(self.q_norm(query, ops)), for_products(self.k_norm(key, ops))
         cos, sin = self.rope(positions, key.dtype)
         if keys:
             query, key = ops.rope([query, key], cos, sin)
-            output = attention.attend_later_step(query, [*keys, key], [*values, value], rows)
+            output = attention.attend_later_step(query, [*keys, key], [*values, value], rows, self.window)
         else:
             (query,), (key,) = ops.rope([query], cos[rows.drafting], sin[rows.drafting]), ops.rope([key], cos, sin)
-            output = attention.attend_first_step(query, key, value, rows)
+            output = attention.attend_first_step(query, key, value, rows, self.window)
         return self.o_proj(output.flatten(1)), key, value
