@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -24,6 +24,15 @@ from cachepipe.core.targets import LMHead
 from cachepipe.core.tensor_files import TensorInfo, write_tensors
 from cachepipe.errors import InputError, first_line
 
+_PADDING = "padding.safetensors"
+
+
+class Padding(NamedTuple):
+    """The rows [P, H] of the teacher's weights for ids that its tokenizer lacks, such as a draft's mask token."""
+
+    embeddings: Tensor
+    lm_head: Tensor
+
 
 def write_assets(
     ledger: Ledger,
@@ -33,6 +42,7 @@ def write_assets(
     statistics: Mapping[str, ChannelStatistics] | None = None,
     teacher_shape: TeacherShape | None = None,
     parent: Ledger | None = None,
+    padding: Padding | None = None,
 ) -> None:
     """Store the tokenizer and any other assets that are given. `embeddings` is [V, H], and `statistics` is by layer.
 
@@ -45,7 +55,8 @@ def write_assets(
     scratch = store.scratch() / f"assets-{suffix}"
 
     def put_file(path: Path) -> FileRecord:
-        file = FileRecord.of(path, f"assets/{suffix}/{path.name}")
+        # An older release does not know the padding, and its `repair` would delete that from the folder.
+        file = FileRecord.of(path, f"assets/{suffix}{'-' if path.name == _PADDING else '/'}{path.name}")
         store.put_file(path, file.name)
         return file
 
@@ -57,7 +68,8 @@ def write_assets(
 
     def put_copy(source: Ledger, file: FileRecord) -> FileRecord:
         with checked_path(source.store, file) as path:
-            return put_file(shutil.copyfile(path, scratch / file.name.rpartition("/")[2]))
+            name = _PADDING if file == source.assets().padding else file.name.rpartition("/")[2]
+            return put_file(shutil.copyfile(path, scratch / name))
 
     try:
         scratch.mkdir(parents=True)
@@ -67,7 +79,7 @@ def write_assets(
         fields: dict[str, object] = {}
         if parent:
             theirs = parent.assets()
-            files = {key: getattr(theirs, key) for key in ("head", "embeddings", "statistics")}
+            files = {key: getattr(theirs, key) for key in ("head", "embeddings", "padding", "statistics")}
             copies = {file: put_copy(parent, file) for file in set(files.values()) if file}
             fields = {key: copies.get(file) for key, file in files.items()}
             fields |= {key: getattr(theirs, key) for key in ("head_scale", "head_softcap", "teacher_shape")}
@@ -78,6 +90,8 @@ def write_assets(
                 f"{layer}.{key}": tensor for layer, each in statistics.items() for key, tensor in vars(each).items()
             }
             fields["statistics"] = put_tensors("statistics.safetensors", **by_name)
+        if padding and len(padding.embeddings):
+            fields["padding"] = put_tensors(_PADDING, **padding._asdict())
         if lm_head is not None:
             fields["head"] = put_tensors("head.safetensors", weight=lm_head.weight, bias=lm_head.bias)
             fields |= {"head_scale": lm_head.scale, "head_softcap": lm_head.softcap}
@@ -132,6 +146,16 @@ def read_embeddings(ledger: Ledger) -> Tensor:
     if not ledger.plan.identity.hidden:
         raise InputError(f"{ledger.store.location} does not hold the teacher's embeddings. Cache with --hidden.")
     return _read_matrix(ledger, ledger.assets().embeddings, "embeddings", None)[0]["weight"]
+
+
+def read_padding(ledger: Ledger) -> Padding | None:
+    """Read the rows that follow those of `read_embeddings` and `read_lm_head`, if the cache holds any."""
+    if (listed := ledger.assets().padding) is None:
+        return None
+    tensors, file = _read_tensors(ledger, listed, "padding")
+    if tensors.keys() != set(Padding._fields) or any(tensor.ndim != 2 for tensor in tensors.values()):
+        raise damaged(ledger.store.url(file.name), "is not the padding of the teacher's vocabulary")
+    return Padding(**tensors)
 
 
 def read_statistics(ledger: Ledger) -> dict[str, ChannelStatistics]:

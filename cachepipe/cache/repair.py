@@ -21,7 +21,8 @@ from cachepipe.runtime.background import map_ahead
 log = logging.getLogger(__name__)
 # The files that cachepipe writes. Any other file in a cache's folder is never deleted.
 _CACHE_FILE = re.compile(
-    r"shards/[0-9]{8}-\w+\.(arrow|safetensors)|assets/[0-9a-f]{12}/.+|_tmp/(rank_[0-9]+/|(assets|record|probe)-).+"
+    r"shards/[0-9]{8}-\w+\.(arrow|safetensors)|assets/[0-9a-f]{12}(/.+|-padding\.safetensors)"
+    r"|_tmp/(rank_[0-9]+/|(assets|record|probe)-).+"
 )
 
 

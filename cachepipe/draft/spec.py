@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cachepipe.cache.assets import cached_tokenizer, read_embeddings, read_lm_head
+from cachepipe.cache.assets import Padding, cached_tokenizer, read_embeddings, read_lm_head, read_padding
 from cachepipe.cache.format.records import FOR_DRAFT_KEY, TeacherRecord
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.sharing import local_teacher
@@ -108,44 +108,54 @@ def _teachers_rows(ledger: Ledger, model: DraftModel) -> Tensor:
 
 def _started_model(spec: DraftSpec, draft: SavedDraft, *, warns: bool) -> DraftModel:
     """Build a saved draft as vLLM does: with its own embeddings and lm_head, or else with the teacher's."""
-    ledger, weights, lm_head = spec.ledgers[0], draft.weights(), None
-    embeddings = read_embeddings(ledger)
+    ledger, weights, size = spec.ledgers[0], draft.weights(), draft.architecture.vocab_size
+    embeddings, padding = read_embeddings(ledger), read_padding(ledger)
     if EMBEDDINGS in weights:
         if warns and not _starts_alike(weights[EMBEDDINGS], embeddings):
             log.warning(
                 "%s was made for another teacher, or has trained its embeddings. It keeps its own.", spec.settings.init
             )
         embeddings = read(weights[EMBEDDINGS]).to(embeddings.dtype)
-    elif getattr(draft.architecture, "mask_token_id", 0) >= len(embeddings):
-        embeddings, lm_head = _with_padding(spec, embeddings)
+    elif (mask := getattr(draft.architecture, "mask_token_id", 0)) >= len(embeddings):
+        padding = padding or _teachers_padding(spec, embeddings)
+        if mask >= len(embeddings) + len(padding.embeddings):
+            raise InputError(f"The teacher has no embedding for {mask}, the mask token of {spec.settings.init}.")
+        embeddings = _extended(embeddings, padding.embeddings, size)
     model = draft.model(embeddings)
-    if LM_HEAD not in weights:  # vLLM shares only the matrix, without the teacher's scale
-        lm_head = read_lm_head(ledger).weight if lm_head is None else lm_head
+    if LM_HEAD not in weights:
+        lm_head = read_lm_head(ledger).weight  # vLLM shares only the matrix, without the teacher's scale
         if lm_head.shape[1] != model.architecture.hidden_size:
             raise InputError(_EQUAL_WIDTHS)
-        model.set_lm_head(pad(lm_head, (0, 0, 0, model.architecture.vocab_size - len(lm_head))))
+        model.set_lm_head(_extended(lm_head, padding.lm_head if padding else lm_head[:0], size))
     return model
 
 
-def _with_padding(spec: DraftSpec, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the teacher's embeddings and lm_head with the rows that only pad them, given the cache's `embeddings`."""
-    teacher, size = _teacher(spec.ledgers[0]), spec.architecture.vocab_size
+def _extended(weight: Tensor, padding: Tensor, size: int) -> Tensor:
+    """Append the rows of `padding`, and then zeros, up to `size` rows."""
+    if padding.shape[1] != weight.shape[1]:
+        raise InputError(_EQUAL_WIDTHS)
+    whole = torch.cat([weight, padding.to(weight.dtype)])[:size]
+    return pad(whole, (0, 0, 0, size - len(whole)))
+
+
+def _teachers_padding(spec: DraftSpec, embeddings: Tensor) -> Padding:
+    """Read the padding that an older cache lacks from the teacher's weights, if those have its `embeddings`."""
+    teacher = _teacher(spec.ledgers[0])
     log.info("Reading the embedding of the draft's mask token from the weights of %s.", teacher.name)
     try:
         source = ModelSource(teacher.name, "teacher", ModelSettings(revision=teacher.revision))
-        head = read_head(source, size, with_embeddings=True)
-        assert head.embeddings is not None
-        whole = head.embeddings.to(embeddings.dtype)
-        if len(whole) < size or not whole[: len(embeddings)].equal(embeddings):
-            raise InputError(f"The embeddings of {teacher.name} are not the cache's, padded to {size} rows.")
+        head = read_head(source, len(embeddings), with_embeddings=True)
+        assert head.embeddings is not None and head.padding
+        if not head.embeddings.to(embeddings.dtype).equal(embeddings):
+            raise InputError(f"The embeddings of {teacher.name} are not the cache's.")
     except InputError as error:
         raise InputError(
-            f"The mask token of {spec.settings.init} only pads the teacher's vocabulary, so the cache lacks its "
-            f"embedding, and the teacher's weights did not give it: {first_line(error)}",
+            f"The cache lacks the embedding of the mask token of {spec.settings.init}, which only pads the "
+            f"vocabulary, and the teacher's weights did not give it: {first_line(error)}",
             f"Make the cache's teacher available as {teacher.name}, or add its embeddings to the draft's weights as "
             f"{EMBEDDINGS}. The cache need not be made again.",
         ) from error
-    return whole, head.lm_head.weight
+    return Padding(*head.padding)
 
 
 def served_teacher(ledger: Ledger) -> TeacherRecord:

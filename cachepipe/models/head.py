@@ -51,6 +51,7 @@ class Head:
     input_scale: float  # multiplies the decoder's output before the lm_head
     norm: FinalNorm | None  # None if the final norm is not recognised
     embeddings: Tensor | None
+    padding: tuple[Tensor, Tensor] | None  # with the embeddings: their rows past the vocabulary, and the lm_head's
 
 
 def read_head(source: ModelSource, vocab_size: int, *, with_embeddings: bool) -> Head:
@@ -60,13 +61,17 @@ def read_head(source: ModelSource, vocab_size: int, *, with_embeddings: bool) ->
     model = source.without_weights(torch.float32)
     checkpoint, layer, table = _Checkpoint(source, model), lm_head_layer(model), model.get_input_embeddings()
     is_tied = layer.weight is table.weight and not checkpoint.has(layer, "weight")
-    weight = checkpoint.read(table if is_tied else layer, "weight", vocab_size)
+    whole = checkpoint.read(table if is_tied else layer, "weight")
+    weight, embeddings, padding = whole[:vocab_size], None, None
     bias = None if layer.bias is None else checkpoint.read(layer, "bias", vocab_size)
-    embeddings = (weight if is_tied else checkpoint.read(table, "weight", vocab_size)) if with_embeddings else None
+    if with_embeddings:
+        rows = whole if is_tied else checkpoint.read(table, "weight")
+        embeddings = weight if is_tied else rows[:vocab_size]
+        padding = rows[vocab_size:].clone(), whole[vocab_size:].clone()  # a view would keep the whole matrix
     norm = _final_norm(model, checkpoint, layer.in_features)
     with explain_model_errors(source.name, "have its logits rebuilt from an engine's states"):
         input_scale, scale, softcap = _around_lm_head(model, layer, vocab_size)
-    return Head(LMHead(weight, bias, scale, softcap), input_scale, norm, embeddings)
+    return Head(LMHead(weight, bias, scale, softcap), input_scale, norm, embeddings, padding)
 
 
 def scale_and_softcap(lm_head: nn.Module, forward: Callable[[], Tensor]) -> tuple[float, float | None]:

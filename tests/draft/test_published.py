@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import cachepipe
+from cachepipe.cache.format.records import ASSETS, dump_record
 from cachepipe.draft.eagle3 import attention
 from cachepipe.draft.files import SavedDraft
 from cachepipe.draft.layers import Rope
@@ -81,6 +83,11 @@ def publish(folder, config, tensors):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
     return str(folder)
+
+
+def tables_of(teacher):
+    live = tiny.load(teacher)
+    return {"embed_tokens.weight": live.get_input_embeddings().weight, "lm_head.weight": live.lm_head.weight}
 
 
 @pytest.fixture(scope="module")
@@ -248,21 +255,31 @@ def test_a_z_lab_draft_in_shards_takes_the_teachers_rows_with_their_padding(job,
     for file in set(files.values()):
         save_file({name: each for name, each in tensors.items() if files[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    run("select", job["manifest"], out=(selected := tmp_path / "selected"), max_length=1000)
+    assert cachepipe.open_cache(selected).ledger.assets().padding
     run("draft", dry_run=True, **job)
+    run("eval", manifest=job["manifest"], student=job["init"])
+    run("draft", **job | {"manifest": selected})
+    torch.testing.assert_close(weights(job["out"]), tensors | tables_of(padded), rtol=0, atol=0)
+
+
+def test_only_a_cache_without_the_padding_needs_its_own_teachers_weights(job, saved, padded, data, tmp_path):
+    teacher, new, old = shutil.copytree(padded, tmp_path / "teacher"), tmp_path / "new", tmp_path / "old"
+    run("cache", teacher=teacher, data=data, out=new, for_draft=True, max_rows=6)
+    assets = cachepipe.open_cache(shutil.copytree(new, old)).ledger.assets()
+    assert assets.padding.name.count("/") == 1, "an older `repair` deletes what it does not know from the folder"
+    (old / ASSETS).write_bytes(dump_record(assets.model_copy(update={"padding": None})))
+    tensors = random_weights(is_eagle=False)
+    job |= {"manifest": old, "init": publish(tmp_path / "init", z_lab(), tensors)}
     run("draft", **job)
-    live = tiny.load(padded)
-    shared = {"embed_tokens.weight": live.get_input_embeddings().weight, "lm_head.weight": live.lm_head.weight}
-    torch.testing.assert_close(weights(job["out"]), tensors | shared, rtol=0, atol=0)
+    torch.testing.assert_close(weights(job["out"]), tensors | tables_of(padded), rtol=0, atol=0)
 
-
-def test_the_mask_token_is_never_taken_from_another_teacher(job, cached, saved, padded, tmp_path):
-    teacher = shutil.copytree(padded, tmp_path / "teacher")
-    job |= {"manifest": cached(teacher, for_draft=True, max_rows=6)}
-    job |= {"init": publish(tmp_path / "init", z_lab(), random_weights(is_eagle=False))}
+    job["out"] = tmp_path / "again"
     shutil.copy(saved(seed=1, num_hidden_layers=4, vocab_size=PADDED) / "model.safetensors", teacher)
     assert "are not the cache's" in run("draft", code=2, **job).err
     shutil.rmtree(teacher)
     assert "The cache need not be made again" in run("draft", code=2, **job).err
+    run("draft", **job | {"manifest": new})
 
 
 def test_deepspecs_dflash_keeps_its_own_tables_and_gains_a_markov_head_that_adds_nothing(job, tmp_path):

@@ -354,6 +354,7 @@ class Assets(Record):
     tokenizer: list[FileRecord]
     head: FileRecord | None = None  # the teacher's output layer
     embeddings: FileRecord | None = None  # the same file as `head` when the two are tied
+    padding: FileRecord | None = None  # the rows of those two that only pad the vocabulary
     head_scale: float = 1.0
     head_softcap: float | None = Field(default=None, gt=0)
     statistics: FileRecord | None = None  # of the channels of compact states
@@ -361,7 +362,7 @@ class Assets(Record):
 
     def files(self) -> list[FileRecord]:
         """Return every listed file once."""
-        listed = (*self.tokenizer, self.head, self.embeddings, self.statistics)
+        listed = (*self.tokenizer, self.head, self.embeddings, self.padding, self.statistics)
         return list(dict.fromkeys(file for file in listed if file))
 
 

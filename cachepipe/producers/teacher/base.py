@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cachepipe.cache.assets import write_assets
+from cachepipe.cache.assets import Padding, write_assets
 from cachepipe.cache.format.records import Identity, TeacherRecord
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.writing.plan import tokens_identity
@@ -61,6 +61,7 @@ class TeacherAssets:
     lm_head: LMHead | None = None
     embeddings: Tensor | None = None
     parent: Ledger | None = None
+    padding: Padding | None = None
 
 
 class Scorer(Protocol):

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cachepipe.cache.assets import Padding
 from cachepipe.cache.format.records import Identity
 from cachepipe.cache.writing.builder import require_known_ids
 from cachepipe.config.teacher import TeacherSettings
@@ -144,7 +145,9 @@ class StatesScorer(EngineScorer):
             self.planner = PrefixCachePlanner(engine.block_size)
 
     def assets(self) -> TeacherAssets:
-        return TeacherAssets(self._head.lm_head if self.identity.states() else None, self._head.embeddings)
+        head = self._head
+        padding = head.padding and Padding(*head.padding)
+        return TeacherAssets(head.lm_head if self.identity.states() else None, head.embeddings, padding=padding)
 
     def _probe(self) -> None:
         """Check on two random texts with a common prefix that the engine's states are this teacher's, and causal."""

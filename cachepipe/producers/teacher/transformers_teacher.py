@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 
+from cachepipe.cache.assets import Padding
 from cachepipe.cache.format.records import Identity
 from cachepipe.cache.writing.builder import require_known_ids
 from cachepipe.config.teacher import CacheSettings, TeacherSettings
@@ -60,7 +61,8 @@ class TransformersScorer:
     def __init__(self, backbone: Backbone, identity: Identity, batch_tokens: int | None) -> None:
         self.backbone, self.identity = backbone, identity
         self.batch_tokens = batch_tokens or default_batch_tokens(backbone.device)
-        self.lm_head = backbone.lm_head().cut(identity.targets.vocab_size)
+        self._padded_lm_head = backbone.lm_head()
+        self.lm_head = self._padded_lm_head.cut(identity.targets.vocab_size)
         self._lm_head_checked = False
         self._kept = backbone.prefix_cache(identity.hidden)
 
@@ -69,7 +71,9 @@ class TransformersScorer:
             return TeacherAssets(self.lm_head if self.identity.states() else None)
         embeddings = self.backbone.model.get_input_embeddings()
         with align_module_device(embeddings, "cpu" if embeddings.weight.is_meta else None):
-            return TeacherAssets(self.lm_head, embeddings.weight.detach()[: self.identity.targets.vocab_size])
+            size, weight = self.identity.targets.vocab_size, embeddings.weight.detach()
+            padding = Padding(weight[size:], self._padded_lm_head.weight.detach()[size:])
+            return TeacherAssets(self.lm_head, weight[:size], padding=padding)
 
     def forget_prefixes(self) -> None:
         """Drop the kept prefixes, so that not even the rounding of later targets depends on earlier documents."""
