@@ -125,6 +125,8 @@ class SavedDraft:
             cause = f"it has a file that is not valid JSON ({error})"
         except KeyError as error:
             cause = f"its config has no {error}"
+        except TypeError as error:
+            cause = f"its config has a value of the wrong type, such as a number in quotes ({first_line(error)})"
         except Exception as error:  # the files are anyone's, and their readers raise errors of many kinds
             cause = first_line(error)
         else:

@@ -191,6 +191,7 @@ def test_windows_and_causality_are_vllms(config, expected, is_as_trained):
         (deepspec(dspark_bonus_anchor=True), "dspark_bonus_anchor"),
         (deepspec(markov_head_type="rnn"), "rnn Markov head"),
         (deepspec(), "markov_w1.weight is missing"),
+        (z_lab(hidden_size="32"), "wrong type"),
         ([], "not an EAGLE 3, DSpark or DFlash draft"),
     ],
 )
