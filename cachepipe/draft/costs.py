@@ -37,6 +37,8 @@ class DraftCosts(Costs):
         copies = weights * size * (self._dtype != torch.float32 and not sharded)
         blocks = block_rows(vocab_size, self._device) * (8 if self._exact_width else 1)
         fixed = 4 * vocab_size * (self._trained_width + blocks)
+        if 0 < self._trained_width < self._head_width:  # its frozen and its trained part are copied side by side
+            fixed += size * vocab_size * self._head_width
         if self._exact_width:
             fixed += size * self._exact_width * (shape.vocab_size + vocab_size)
             fixed += size * shape.vocab_size * chunk_rows(shape.vocab_size, self._dtype, self._device)

@@ -63,14 +63,15 @@ class Slots:
         documents, outputs = context.split(self._lengths), []
         for tile, queries, of_slots in zip(self._tiles, query.split(sizes), own.split(sizes), strict=True):
             start = max(0, tile.first + 1 - visibility.window) if visibility.window else 0
-            # The key heads are the batch, and each is shared by its group of query heads without a copy.
-            queries = queries.unflatten(1, (own.shape[2], -1)).permute(1, 2, 0, 3)
+            # A key head is shared by its group of query heads without a copy. The group is sdpa's batch: with keys
+            # that repeat over its heads, its GPU kernel can mask the last query wrongly (pytorch#191937).
+            queries = queries.unflatten(1, (own.shape[2], -1)).permute(2, 1, 0, 3)
             keys, values = (
-                each.transpose(0, 1)[:, None].expand(-1, queries.shape[1], -1, -1)
+                each.transpose(0, 1).expand(len(queries), -1, -1, -1)
                 for each in torch.cat([documents[tile.document][start : tile.last], of_slots]).unbind(1)
             )
             output = scaled_dot_product_attention(queries, keys, values, self._mask(tile, start, visibility, query))
-            outputs.append(output.permute(2, 0, 1, 3).flatten(1, 2))
+            outputs.append(output.permute(2, 1, 0, 3).flatten(1, 2))
         return torch.cat(outputs)
 
     def _mask(self, tile: _Tile, start: int, visibility: Visibility, like: Tensor) -> Tensor:
