@@ -21,7 +21,7 @@ from cachepipe.draft.files import EMBEDDINGS, LM_HEAD, SavedDraft
 from cachepipe.draft.methods import METHODS
 from cachepipe.draft.model import DraftModel
 from cachepipe.draft.objective import DraftObjective
-from cachepipe.engines.drafting import teacher_build
+from cachepipe.engines.drafting import may_scale_embeddings, teacher_build, unshared
 from cachepipe.errors import InputError, first_line
 from cachepipe.models.cards import named_lineage, stated_lineage
 from cachepipe.models.head import read_head
@@ -85,6 +85,10 @@ def build_objective(
         model.set_lm_head(_teachers_rows(ledger, model))
     if model.embeddings.shape[1] != architecture.hidden_size:
         raise InputError(_EQUAL_WIDTHS)
+    if weights != "none" and may_scale_embeddings(_teacher(ledger).build, architecture.method):
+        teachers = read_embeddings(ledger)
+        if model.embeddings[: len(teachers)].equal(teachers):
+            model.embeddings = unshared(model.embeddings)
     return DraftObjective(
         model,
         spec.settings,

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from cachepipe.cache.format.records import TeacherBuild, TeacherRecord
 from cachepipe.config.models import DraftMethod
@@ -69,6 +69,22 @@ def drafting_engines(build: TeacherBuild, method: DraftMethod, layers: Sequence[
     if build.architecture in _SGLANG and len(layers) > 1 and max(layers) < build.blocks - 1 and not is_misread:
         engines["sglang"] = []
     return engines
+
+
+def may_scale_embeddings(build: TeacherBuild | None, method: DraftMethod) -> bool:
+    """Return whether a draft would be served wrongly if its embeddings were exactly its teacher's.
+
+    vLLM then gives it the teacher's embedding layer. In transformers' code, that layer may scale its output, as Gemma's
+    does. EAGLE 3 normalises its embeddings, but a block draft starts its residual stream with them.
+    """
+    return method != "eagle3" and not (build and build.architecture in VLLM_NATIVE)
+
+
+def unshared(embeddings: Tensor) -> Tensor:
+    """Change one value, by little but by more than bf16 rounds away, so that vLLM keeps the draft's own embeddings."""
+    changed = embeddings.clone()
+    changed[0, 0] += embeddings[:, 0].abs().max() / 32
+    return changed
 
 
 def require_drafting_engine(

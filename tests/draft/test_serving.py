@@ -6,7 +6,8 @@ import pytest
 
 from cachepipe.cache.format.records import TeacherBuild, TeacherRecord
 from cachepipe.engines.drafting import serve_commands
-from tests.commands import run
+from tests import tiny
+from tests.commands import run, weights
 
 
 def commands(architecture="LlamaForCausalLM", layers=(1, 3, 4), changes=None, **build):
@@ -46,6 +47,16 @@ def test_gemma_2_is_served_by_vllms_transformers_backend(saved, cached, tmp_path
     cache = cached(saved("gemma2"), for_draft=True, hidden="0", set={"teacher.trust_remote_code": True})
     serve = run("draft", manifest=cache, out=tmp_path / "run", steps=1)["serve"]
     assert list(serve) == ["vllm"] and "--trust-remote-code --model-impl transformers" in serve["vllm"]
+
+
+@pytest.mark.parametrize(("kind", "changed"), [("gemma2", 1), ("llama", 0)])
+def test_vllm_cannot_give_a_block_draft_a_layer_that_scales_its_embeddings(kind, changed, saved, cached, tmp_path):
+    job = {"manifest": cached(saved(kind), for_draft=True, hidden="0"), "steps": 1, "depth": 2}
+    first = run("draft", out=tmp_path / "first", method="dflash", blocks=1, **job)
+    run("draft", out=tmp_path / "again", init=first["model"], **job)
+    own, again = (weights(tmp_path / name)["embed_tokens.weight"] for name in ("first", "again"))
+    teachers = tiny.load(saved(kind)).get_input_embeddings().weight
+    assert (own.bfloat16() != teachers.bfloat16()).sum() == changed and again.equal(own)
 
 
 def test_the_commands_repeat_how_the_teacher_ran():
