@@ -342,8 +342,8 @@ class RepairKeywords(RecipeKeywords, total=False):
 
 class BenchKeywords(RecipeKeywords, total=False):
     model: Annotated[Location | Sequence[Location] | None, Flag("A model to time, as a Hub id or a folder. Further models are compared with the first. Repeatable.", str, "MODEL", multiple=True)]
-    draft: Annotated[Location | Sequence[Location] | None, Flag("An EAGLE 3 draft. The model is timed with and without it. Needs --engine vllm. Repeatable.", str, "DRAFT", multiple=True)]
-    draft_tokens: Annotated[int | None, Flag("The number of tokens that a draft proposes at a time. [default: 3]", int, "N")]
+    draft: Annotated[Location | Sequence[Location] | None, Flag("An EAGLE 3, DSpark or DFlash draft. The model is timed with and without it. Needs --engine vllm. Repeatable.", str, "DRAFT", multiple=True)]
+    draft_tokens: Annotated[int | None, Flag("The number of tokens that a draft proposes at a time: by default, as many as it was trained for.", int, "N")]
     manifest: Annotated[Manifest | None, Flag("Take the prompts from this cache, in place of --data: a manifest file, a folder or a URL.", str, "MANIFEST")]
     concurrency: Annotated[int | str | Sequence[int | str] | None, Flag("How many replies are generated at once: by default 1. A list such as 1,8 times each of them. Repeatable.", str, "CONCURRENCY", multiple=True)]
     max_prompts: Annotated[int | None, Flag("Time this many prompts: by default 16, or four times the highest concurrency if that is more.", int, "N")]

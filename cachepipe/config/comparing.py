@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from cachepipe.config.base import Count, Numbers, OneOrMany, Options
+from cachepipe.config.models import MAX_DRAFT_DEPTH
 from cachepipe.core.divergences import DivergenceName
 
 _AnswerFigure = Literal["answers.accuracy", "answers.agreement", "answers.score"]
@@ -15,9 +16,9 @@ class BenchOptions(Options):
     model: OneOrMany = Field(default=[])
     """A model to time, as a Hub id or a folder. Further models are compared with the first."""
     draft: OneOrMany = Field(default=[])
-    """An EAGLE 3 draft. The model is timed with and without it. Needs `--engine vllm`."""
-    draft_tokens: Annotated[Count, Field(le=16)] = 3
-    """The number of tokens that a draft proposes at a time."""
+    """An EAGLE 3, DSpark or DFlash draft. The model is timed with and without it. Needs `--engine vllm`."""
+    draft_tokens: Annotated[Count, Field(le=MAX_DRAFT_DEPTH)] | None = None
+    """The number of tokens that a draft proposes at a time: by default, as many as it was trained for."""
     manifest: str | None = None
     """Take the prompts from this cache, in place of `--data`: a manifest file, a folder or a URL."""
     concurrency: Numbers = Field(default=[])

@@ -3,6 +3,7 @@
 base.py             `Engine`, the interface for hidden states and replies
 vllm_engine.py      vLLM as a library
 vllm_taps.py        runs inside vLLM's workers, and returns the states of chosen layers
+vllm_cpu_drafts.py  runs inside vLLM's workers, and corrects a block draft on a CPU
 vllm_middleware.py  runs inside a vLLM pooling server, and lets it read its prefix cache
 prefix_cache.py     chooses how each text uses vLLM's prefix cache
 server.py           a vLLM or SGLang server

@@ -12,7 +12,9 @@ from transformers import GenerationConfig
 from cachepipe.config.comparing import BenchOptions
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.teacher import TeacherSettings
+from cachepipe.draft.dflash.architecture import DFlashArchitecture
 from cachepipe.draft.files import SavedDraft
+from cachepipe.draft.methods import method_of
 from cachepipe.engines.drafting import drafting_engines, teacher_build
 from cachepipe.errors import InputError
 from cachepipe.models.generation import eos_token_ids
@@ -33,6 +35,7 @@ class Contender:
     parameters: int
     is_teacher: bool  # whether it reads the teacher's context
     draft: str | None = None
+    has_block_draft: bool = False
 
 
 def has_context(recipe: Recipe) -> bool:
@@ -65,14 +68,14 @@ def _open_model(recipe: Recipe, name: str, *, is_teacher: bool) -> Contender:
     own = {"model": name} if is_teacher else {"model": name, "revision": None, "tokenizer": None}
     settings = recipe.teacher.model_copy(update=own)
     source = ModelSource(name, "teacher", settings, recipe.storage.index_folder)
-    if any("eagle3" in each.lower() for each in source.config.architectures or ()):
+    if method_of(source.config.to_dict()):
         raise InputError(f"{name} is a draft. Give it as --draft, and its teacher as --model.")
     tokenizer = source.tokenizer()
     eos_ids = eos_token_ids(source.generation_config(GenerationConfig.from_model_config(source.config)), tokenizer)
     return Contender(source, settings, tokenizer, eos_ids, source.meta_model.num_parameters(), is_teacher)
 
 
-def _with_draft(model: Contender, name: str, tokens: int) -> Contender:
+def _with_draft(model: Contender, name: str, tokens: int | None) -> Contender:
     """Add a draft to a model, with the arguments of the serving command that `cachepipe draft` prints."""
     if "speculative_config" in model.settings.vllm:
         raise InputError("Give --draft or teacher.vllm.speculative_config, and not both.")
@@ -85,6 +88,12 @@ def _with_draft(model: Contender, name: str, tokens: int) -> Contender:
         )
     if (flags := drafting_engines(build, architecture.method, architecture.layers).get("vllm")) is None:
         raise InputError(f"vLLM does not serve {model.source.name}, a {build.architecture}, with a draft.")
+    is_block_draft, tokens = isinstance(architecture, DFlashArchitecture), tokens or architecture.depth
+    if is_block_draft and tokens > architecture.depth:
+        raise InputError(
+            f"{name} guesses all its tokens in one pass, and was trained for {architecture.depth}. "
+            f"Lower --draft-tokens from {tokens}, or leave it out."
+        )
     location = str(Path(name).expanduser())
     arguments: dict[str, JsonValue] = {"model_impl": flags[-1]} if flags else {}
     arguments["speculative_config"] = {
@@ -95,6 +104,15 @@ def _with_draft(model: Contender, name: str, tokens: int) -> Contender:
     return replace(
         model,
         settings=model.settings.model_copy(update={"vllm": arguments | model.settings.vllm}),
-        parameters=model.parameters + sum(each.numel() for each in draft.model(torch.empty(0)).parameters()),
+        parameters=model.parameters + _added_parameters(draft),
         draft=name,
+        has_block_draft=is_block_draft,
     )
+
+
+def _added_parameters(draft: SavedDraft) -> int:
+    """Count the weights that vLLM cannot share with the teacher, as it does the embeddings and a whole frozen head."""
+    model, shape = draft.model(torch.empty(0)), draft.architecture
+    width, trained_width = model.head_widths()
+    frozen_rows = shape.draft_vocab_size if shape.draft_vocab_size < shape.vocab_size else 0
+    return sum(each.numel() for each in model.parameters()) + frozen_rows * (width - trained_width)

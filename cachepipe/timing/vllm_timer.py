@@ -1,5 +1,6 @@
 """Time a model in vLLM, which starts a new request as soon as an earlier one ends."""
 
+import logging
 import time
 from collections.abc import Callable
 from itertools import count
@@ -9,20 +10,25 @@ import numpy as np
 import torch
 
 from cachepipe.core.prefixes import Ids
+from cachepipe.engines.vllm_cpu_drafts import correct_key_norm
 from cachepipe.engines.vllm_engine import VllmEngine
 from cachepipe.errors import InputError
 from cachepipe.timing.contenders import Contender
 from cachepipe.timing.memory import weight_bytes
 from cachepipe.timing.timer import Measurement, Memory, Workload
 
+log = logging.getLogger(__name__)
 _DRAFT_COUNTERS = ("vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted_tokens")
 
 
-class WeightCounter:
+class BenchWorker:
     """A worker extension: vLLM adds it to the bases of its worker's class."""
 
     def cachepipe_weight_bytes(self: Any) -> int:
         return weight_bytes(model for model in (self.get_model(), self.get_draft_model()) if model is not None)
+
+    def cachepipe_correct_key_norm(self: Any) -> bool:
+        return correct_key_norm(self)
 
 
 class VllmTimer(VllmEngine):
@@ -31,13 +37,21 @@ class VllmTimer(VllmEngine):
     def __init__(
         self, contender: Contender, workload: Workload, temperature: float, devices: list[torch.device]
     ) -> None:
-        measuring = {"disable_log_stats": False, "worker_extension_cls": f"{__name__}.{WeightCounter.__name__}"}
+        measuring = {"disable_log_stats": False, "worker_extension_cls": f"{__name__}.{BenchWorker.__name__}"}
         if taken := contender.settings.vllm.keys() & measuring.keys():
             raise InputError(f"bench needs teacher.vllm.{min(taken)} for itself. Leave it out.")
         settings = contender.settings.model_copy(update={"vllm": contender.settings.vllm | measuring})
         super().__init__(contender.source, settings, devices, None)
         self._workload, self._temperature, self._eos_ids = workload, temperature, contender.eos_ids
         self._salts = map(str, count(1))
+        if contender.has_block_draft and devices[0].type == "cpu":
+            corrected = all(self._engine.collective_rpc(BenchWorker.cachepipe_correct_key_norm.__name__))
+            log.warning(
+                "On a CPU, vLLM can normalise a block draft's keys with the wrong gains. %s",
+                "bench has corrected that, so `vllm serve` on a CPU may accept fewer tokens than it reports."
+                if corrected
+                else "bench cannot correct that in this release of vLLM, so the accepted length may be too low.",
+            )
 
     def measure(self, count: int, concurrency: int) -> Measurement:
         workload, salt = self._workload, next(self._salts)  # only requests with the same salt share prefixes
@@ -63,7 +77,7 @@ class VllmTimer(VllmEngine):
 
     def memory(self) -> Memory:
         """Count only the weights. vLLM fills the rest of the device with its KV cache, whatever the model's size."""
-        return Memory(sum(self._engine.collective_rpc(WeightCounter.cachepipe_weight_bytes.__name__)), None)
+        return Memory(sum(self._engine.collective_rpc(BenchWorker.cachepipe_weight_bytes.__name__)), None)
 
     def _request(self, prompt: Ids, limit: int, seed: int, salt: str) -> Callable[[], Any]:
         if len(prompt) + limit > self.max_length:

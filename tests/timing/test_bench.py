@@ -10,10 +10,13 @@ import pytest
 import torch
 
 import cachepipe
+from cachepipe.config.comparing import BenchOptions
+from cachepipe.config.recipe import load_recipe
 from cachepipe.models.backbone import Backbone
 from cachepipe.timing import transformers_timer
+from cachepipe.timing.contenders import open_contenders
 from tests import tiny
-from tests.commands import run
+from tests.commands import run, weights
 
 QUESTIONS = [f"{word} is " + "so " * (12 + number) for number, word in enumerate(["red", "blue", "green", "white"])]
 SYSTEM, LIMIT = "Answer in few words. " * 8, 4
@@ -150,6 +153,7 @@ def test_a_model_that_cannot_share_prefixes_is_timed_on_plain_text_from_a_cache(
         ({"data": None}, "--data or --manifest"),
         ({"draft": "draft"}, "--engine vllm"),
         ({"draft_tokens": 2}, "without --draft"),
+        ({"draft": "draft", "draft_tokens": 33}, "32"),
         ({"concurrency": 0}, "1 or more"),
         ({"concurrency": 3}, "at least 6 distinct prompts, and there are 4"),
         ({"set": {"data.max_length": 8}}, "prompt_too_long"),
@@ -160,3 +164,23 @@ def test_a_model_that_cannot_share_prefixes_is_timed_on_plain_text_from_a_cache(
 def test_a_mistake_is_named_before_a_model_loads(flags, message, saved, prompts, monkeypatch):
     monkeypatch.delattr(transformers_timer, "load_teacher_backbone")
     assert message in run("bench", code=2, **{"model": saved(), "data": prompts} | flags).err
+
+
+@pytest.mark.parametrize(("method", "vocab_size"), [("eagle3", 96), ("dspark", 96), ("dflash", tiny.VOCAB)])
+def test_a_draft_proposes_the_tokens_that_it_was_trained_for(method, vocab_size, saved, cached, prompts, tmp_path):
+    teacher, is_eagle = saved(num_hidden_layers=4), method == "eagle3"
+    job = {"method": method, "vocab_size": vocab_size, "depth": 2, "blocks": None if is_eagle else 1, "steps": 1}
+    draft = run("draft", manifest=cached(teacher, for_draft=True), out=tmp_path / "run", **job)["model"]
+    recipe = load_recipe(flags={"teacher.engine": "vllm"})
+    for given, tokens in [(None, 2), (1, 1), *[(5, 5)] * is_eagle]:
+        options = BenchOptions(model=[str(teacher)], draft=[draft], draft_tokens=given)
+        plain, drafted = open_contenders(recipe, options, None)
+        speculation = {"method": method, "model": draft, "num_speculative_tokens": tokens}
+        assert drafted.settings.vllm == {"speculative_config": speculation}
+    shared = ["embed_tokens.weight", "d2t", "t2d", *["lm_head.weight"] * (vocab_size == tiny.VOCAB)]
+    added = sum(each.numel() for name, each in weights(tmp_path / "run").items() if name not in shared)
+    assert drafted.parameters == plain.parameters + added
+    assert "Give it as --draft" in run("bench", model=draft, data=prompts, code=2).err
+    if not is_eagle:
+        flags = {"model": teacher, "draft": draft, "draft_tokens": 3, "engine": "vllm"}
+        assert "was trained for 2. Lower --draft-tokens" in run("bench", data=prompts, code=2, **flags).err
