@@ -1,7 +1,7 @@
 """Runs in vLLM's environment: `ask_vllm.py MODEL REQUEST` prints one line of JSON.
 
 With `chats`, it gives each reply and why it ended. With `input_ids`, it gives the distribution after each token but
-the last. With `prompts` and a `speculative_config`, it gives the replies and the draft's counters.
+the last.
 """
 
 import json
@@ -41,9 +41,6 @@ linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [PlainProduct]
 
 request, answer = json.loads(sys.argv[2]), {}
 options = {"max_model_len": 256, "kv_cache_memory_bytes": 256 << 20, "gpu_memory_utilization": 0.2}
-if "speculative_config" in request:
-    options |= {"speculative_config": request["speculative_config"], "disable_log_stats": False}
-options["model_impl"] = request.get("model_impl", "auto")
 engine = LLM(sys.argv[1], dtype=request.get("dtype", "float32"), enforce_eager=True, max_logprobs=-1, **options)
 if "chats" in request:
     outputs = engine.chat(request["chats"], SamplingParams(temperature=0, max_tokens=request["max_tokens"]))
@@ -52,13 +49,4 @@ if "input_ids" in request:
     sampling = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
     (output,) = engine.generate({"prompt_token_ids": request["input_ids"]}, sampling)
     answer["logprobs"] = [[row[id_].logprob for id_ in range(len(row))] for row in output.prompt_logprobs[1:]]
-if "prompts" in request:
-    sampling = SamplingParams(temperature=0, max_tokens=request["max_tokens"], ignore_eos=True, detokenize=False)
-    outputs = engine.generate([{"prompt_token_ids": ids} for ids in request["prompts"]], sampling)
-    answer["replies"] = [list(each.outputs[0].token_ids) for each in outputs]
-    answer["counters"] = {
-        metric.name.removeprefix("vllm:spec_decode_"): metric.values if hasattr(metric, "values") else metric.value
-        for metric in engine.get_metrics()
-        if metric.name.startswith("vllm:spec_decode_num")
-    }
 print(json.dumps(answer))

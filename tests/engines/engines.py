@@ -88,6 +88,11 @@ def logprobs_in_vllm(models, input_ids):
     return _answer(words, {"HF_HUB_OFFLINE": "1"})
 
 
+def drafts_in_vllm(requests):
+    """Map each name to what `vllm_drafts.py` answers to its request, or to the error that vLLM raised."""
+    return _answer([*vllm_python(), HERE / "vllm_drafts.py", json.dumps(requests)], {"HF_HUB_OFFLINE": "1"})
+
+
 def start_with_vllm(command, *, variables=(), script=("-m", "cachepipe"), set=None, **flags):
     """Start a command of ours with `--engine vllm`."""
     words = arguments(command, engine="vllm", json=True, set={"teacher.vllm": ON_A_CPU} | (set or {}), **flags)
