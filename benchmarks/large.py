@@ -29,6 +29,7 @@ CACHES = {  # name -> rows in each of four units, and flags
     "bucket": (80, ["--tail", "bucket"]),
     "exact": (80, ["--exact"]),
     "for a draft": (80, ["--for-draft"]),
+    "for a block draft": (80, ["--for-draft", "dspark"]),
     "four layers in int8": (40, ["--hidden", "1,17,32,final", "--set", "cache.hidden_dtype=int8"]),
 }
 RUNS = {  # name -> student, cache and flags
@@ -130,10 +131,12 @@ def on_policy(work):
 
 
 def drafts(work):
-    job = ["--manifest", work.cache("for a draft"), "--out", work.folder / "draft", "--steps", 8]
-    _, cost = work.command("draft", *job, "--set", "eval.max_tokens=0")
-    lines = list(map(json.loads, (work.folder / "draft" / "metrics.jsonl").read_text().splitlines()))
-    harness.report("draft for 8B, tokens/s", [line["tokens_per_second"] for line in lines[2:]], note=cost)
+    for method, cache in (("eagle3", "for a draft"), ("dspark", "for a block draft"), ("dflash", "for a block draft")):
+        job = ["--manifest", work.cache(cache), "--method", method, "--out", work.folder / method, "--steps", 8]
+        _, cost = work.command("draft", *job, "--set", "eval.max_tokens=0")
+        lines = list(map(json.loads, (work.folder / method / "metrics.jsonl").read_text().splitlines()))
+        harness.report(f"{method} draft for 8B, tokens/s", [line["tokens_per_second"] for line in lines[2:]], note=cost)
+        shutil.rmtree(work.folder / method)
 
 
 def main():

@@ -64,12 +64,20 @@ def test_neither_stage_reads_a_value_before_its_work_is_queued(flags, saved, dat
     assert steps == [["_fused_adamw_", "_fused_adamw_", "tolist"]]  # weights that decay, the others, and the metrics
 
 
-@pytest.mark.parametrize("loss", ["kl", "hybrid"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss": "kl"},
+        {"loss": "hybrid"},
+        {"method": "dspark", "blocks": 1, "depth": 2, "set": {"draft.anchors": 4}},
+    ],
+    ids=["kl", "hybrid", "dspark"],
+)
 @pytest.mark.parametrize("flags", [{}, {"exact": True}])
-def test_a_drafts_step_reads_no_value_before_its_work_is_queued(flags, loss, saved, cached, tmp_path, monkeypatch):
+def test_a_drafts_step_reads_no_value_before_its_work_is_queued(flags, settings, saved, cached, tmp_path, monkeypatch):
     cache, steps = (
         cached(saved(num_hidden_layers=4), for_draft=True, **flags),
         watch(monkeypatch, Trainer, "train_step"),
     )
-    run("draft", manifest=cache, out=tmp_path / "run", steps=1, loss=loss, vocab_size=96)
+    run("draft", manifest=cache, out=tmp_path / "run", steps=1, vocab_size=96, **settings)
     assert steps == [["_fused_adamw_", "_fused_adamw_", "tolist"]]

@@ -14,6 +14,8 @@ from tests.commands import metrics
 from tests.student.reference import PLAIN, assert_same_weights
 
 pytestmark = pytest.mark.slow
+DSPARK = {"draft.method": "dspark", "draft.vocab_size": 96, "draft.blocks": 2, "draft.depth": 2, "draft.anchors": 3}
+UNFUSED = {"draft.fused_blocks": False}  # which takes a fraction of the time
 CASES = {
     "tied": {},
     "lora": {"lora.rank": 2, "train.gradient_checkpointing": True},
@@ -21,9 +23,16 @@ CASES = {
     "draft": {"draft.vocab_size": 96, "train.gradient_checkpointing": True},
     "draft_idle_rank": {"draft.vocab_size": 96, "train.batch_tokens": 1},
     "draft_bf16": {"draft.vocab_size": 96, "draft.dtype": "bf16"},
+    "dspark": DSPARK | UNFUSED | {"train.gradient_checkpointing": True, "train.micro_batch_tokens": 60},
+    "dspark_idle_rank": DSPARK | {"train.batch_tokens": 1, "draft.blocks": 1},
+    "dspark_bf16": DSPARK | {"draft.dtype": "bf16", "draft.blocks": 1},
+    "dflash_muon": DSPARK | UNFUSED | {"draft.method": "dflash", "optimizer.name": "muon"},
     "one_rank_falls_back": {},
 }
-RUNS = [("tied", "ddp"), ("draft", "ddp"), *((name, "fsdp") for name in CASES)]
+RUNS = [
+    *((name, "ddp") for name in ("tied", "draft", "dspark", "dspark_idle_rank")),
+    *((name, "fsdp") for name in CASES),
+]
 
 
 def prepare(recipe):
@@ -59,6 +68,7 @@ def test_two_fused_ranks_reach_the_weights_of_one_plain_rank(saved, cached, tmp_
         flags = {"train.manifests": str(cached(saved(num_hidden_layers=4), for_draft=True)), "optimizer.lr": 0.02}
         flags |= {"student.model": str(saved("qwen3", seed=1, initializer_range=0.1, tie_word_embeddings=True))}
         flags |= {"train.steps": 2, "train.batch_tokens": 200, "eval.max_tokens": 100, "log.example_tokens": 2}
+        flags |= {"eval.every": 0}
         flags |= {"train.out": str(tmp_path / f"{name}-{label}"), "train.parallel": label.replace("one", "ddp")}
         return load_recipe(flags=PLAIN | flags | CASES[name])
 
@@ -66,11 +76,14 @@ def test_two_fused_ranks_reach_the_weights_of_one_plain_rank(saved, cached, tmp_
         run_job(prepare(recipe(name, "one")))
     shared = [recipe(*each) for each in RUNS]
     first, second = launch(partial(each_fused, shared), devices=["cpu"], workers=2)
-    assert min(first + second[:-1]) > 50 and second[-1] == 0
+    fused = [index for index, each in enumerate(shared) if each.draft.fused_blocks]
+    assert min(first[index] for index in fused) > 50 < min(second[index] for index in fused[:-1]) and second[-1] == 0
     for name, parallel in RUNS:
         one, two = tmp_path / f"{name}-one", tmp_path / f"{name}-{parallel}"
         if "bf16" not in name:
-            assert_same_weights(one, two, 2e-6)
-        for key in ("loss", "grad_norm"):
-            found, expected = ([line[key] for line in metrics(out)] for out in (two, one))
-            assert found == pytest.approx(expected, rel=0.02 if "bf16" in name else 1e-4), (name, parallel)
+            assert_same_weights(one, two, 5e-4 if "muon" in name else 2e-6)  # Muon orthogonalises in bf16
+        tolerance = 0.02 if "bf16" in name else 2e-3 if "muon" in name else 1e-4
+        held_out = [("eval", "sampled_acceptance_2")] if "draft.method" in CASES[name] else []
+        for kind, key in [("train", "loss"), ("train", "grad_norm"), *held_out]:
+            found, expected = ([line[key] for line in metrics(out, kind)] for out in (two, one))
+            assert found == pytest.approx(expected, rel=tolerance), (name, parallel)
