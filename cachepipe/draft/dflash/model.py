@@ -108,7 +108,8 @@ class _Block(nn.Module):
     ) -> Tensor:
         """Update the slots' `hidden` [A x S, H], given the `context` [T, H]."""
         inputs = for_products(self.input_layernorm(hidden, ops))
-        hidden = hidden + self.self_attn(inputs, context, slots, of_slots, of_context, ops)
+        attended: Tensor = self.self_attn(inputs, context, slots, of_slots, of_context, ops)
+        hidden = hidden + attended
         inputs = for_products(self.post_attention_layernorm(hidden, ops))
         if torch.is_grad_enabled():
             update: Tensor = self.mlp(inputs, ops)
