@@ -28,7 +28,7 @@ _SOURCE = {"text_rows": "line"}
 _TABLES: dict[str, dict[str, Any]] = {
     "sample": {"top_p": 1.0, "samples": 1},
     "loss": {"skew": 0.1, "control_variate": True, "tail_weight": 1.0},
-    "draft": {"method": "eagle3"},
+    "draft": {"method": "eagle3", "keeps_embeddings": False},
     "optimizer": {"name": "adamw", "decay_ratio": 0.2},
 }
 _EAGLE3 = {"norm_before_fc": False, "norm_before_residual": False, "qk_norm": False, "sliding_window": None}

@@ -11,6 +11,7 @@ model.py          what a method's model must provide; layers.py has the parts th
 pairing.py        chooses the rows that draft, and pairs their outputs with the cached targets
 objective.py      the loss and the metrics; costs.py estimates its time and memory
 verification.py   counts the tokens that an engine would accept
+payoff.py         estimates the speed-up of serving with a draft
 vocabulary.py     chooses the tokens that the draft can propose
 files.py          writes a draft's folder, and reads one to start from
 """

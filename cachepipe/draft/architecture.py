@@ -137,6 +137,11 @@ class Architecture(BaseModel):
         """Say how vLLM, and so this class, reads a flattened config differently from the tool that wrote it."""
         return None
 
+    @property
+    def needs_vllm(self) -> bool:
+        """Whether this is a variant of its method that only vLLM is known to compute."""
+        return False
+
     def config(self, dtype: str) -> dict[str, Any]:
         """Return `config.json`."""
         shared = Architecture.model_fields.keys() - {"layers", "depth"}

@@ -43,6 +43,7 @@ class DraftSpec:
     ledgers: Sequence[Ledger]
     init: SavedDraft | None
     lineage: Lineage
+    keeps_embeddings: bool = True  # those of `init`. A stored run may have begun with the teacher's in their place
 
 
 def draft_spec(settings: DraftSettings, ledgers: Sequence[Ledger], others: Sequence[Ledger] = ()) -> DraftSpec:
@@ -114,7 +115,7 @@ def _started_model(spec: DraftSpec, draft: SavedDraft, *, warns: bool) -> DraftM
     """Build a saved draft as vLLM does: with its own embeddings and lm_head, or else with the teacher's."""
     ledger, weights, size = spec.ledgers[0], draft.weights(), draft.architecture.vocab_size
     embeddings, padding = read_embeddings(ledger), read_padding(ledger)
-    if EMBEDDINGS in weights:
+    if EMBEDDINGS in weights and spec.keeps_embeddings:
         if warns and not _starts_alike(weights[EMBEDDINGS], embeddings):
             log.warning(
                 "%s was made for another teacher, or has trained its embeddings. It keeps its own.", spec.settings.init

@@ -68,13 +68,17 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
 def _prepared(recipe: Recipe, *, dry_run: bool = False) -> tuple[TrainJob, DraftSpec]:
     available_devices(recipe.draft.devices, role="draft")
     run = prepare_run(DRAFT, _as_mix(recipe), lambda run: run.recipe, dry_run=dry_run)
-    ledgers = run.data.ledgers
-    spec = draft_spec(run.recipe.draft, ledgers, run.data.all_ledgers[len(ledgers) :])
+    ledgers, began = run.data.ledgers, run.recorded if run.has_weights else {}
+    settings = run.recipe.draft
+    if began and settings.init and not settings.layers:  # the initial draft may not name its blocks
+        settings = settings.model_copy(update={"layers": began["draft"]["layers"]})
+    spec = draft_spec(settings, ledgers, run.data.all_ledgers[len(ledgers) :])
+    spec = replace(spec, keeps_embeddings=began["draft"]["keeps_embeddings"]) if began else spec
     architecture, teacher = spec.architecture, served_teacher(ledgers[0])
     if teacher.build and run.may_start_over:
         cure = "The cache still trains students, with `cachepipe train`."
         require_drafting_engine(teacher.name, teacher.build, architecture.method, architecture.layers, cure=cure)
-    name = run.recorded["optimizer"]["name"] if run.has_weights else architecture.optimizer
+    name = began["optimizer"]["name"] if began else architecture.optimizer
     optimizer = {"name": name, "lr": _LR_TIMES_WIDTH / architecture.hidden_size}
     defaults = {"draft": spec.settings.model_dump(include={"method", *architecture.defaults}), "optimizer": optimizer}
     run = replace(run, recipe=with_defaults(run.recipe, defaults))
@@ -88,6 +92,7 @@ def _prepared(recipe: Recipe, *, dry_run: bool = False) -> tuple[TrainJob, Draft
     elsewhere = {"layers", "init", *architecture.sized_by, *spec.settings.changeable()}
     identity = architecture.model_dump(mode="json") | spec.settings.model_dump(exclude=elsewhere, exclude_none=True)
     identity["init"] = spec.init and [file_checksum(path) for path in spec.init.files]
+    identity["keeps_embeddings"] = spec.keeps_embeddings
     return run.job(trainee, {"draft": identity}), spec
 
 
@@ -134,7 +139,10 @@ def _serve(teacher: TeacherRecord, architecture: Architecture, draft: str) -> di
         )
     if teacher.name.startswith(".../"):
         log.info("In the command below, replace %s with the path to the teacher's folder.", teacher.name)
-    if not (commands := serve_commands(teacher, *served)):
+    commands = serve_commands(teacher, *served)
+    if architecture.needs_vllm:
+        commands.pop("sglang", None)
+    if not commands:
         log.warning("No known engine can serve %s with this draft and the settings that made the cache.", teacher.name)
     return commands
 

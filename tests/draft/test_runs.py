@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -155,6 +156,19 @@ def test_a_run_can_start_from_a_draft_and_keeps_its_vocabulary(job, cached, save
     assert "uses 96. Remove draft.vocab_size" in run("draft", code=2, **again | {"vocab_size": 50}).err
     assert "reads block 0" in run("draft", code=2, **again | {"manifest": cached(teacher, hidden="1,2,3")}).err
     assert "Give the draft in it" in run("draft", code=2, **again | {"init": job["out"]}).err
+
+
+def test_a_stored_run_resumes_with_the_embeddings_that_it_began_with(job, cached, saved, tmp_path, monkeypatch):
+    first, other = run("draft", **job | {"steps": 1}), saved(seed=1, num_hidden_layers=4)
+    job |= {"manifest": cached(other, for_draft=True), "out": tmp_path / "again", "init": first["model"], "steps": 1}
+    run("draft", **job)
+    assert weights(job["out"])["embed_tokens.weight"].equal(weights(tmp_path / "run")["embed_tokens.weight"])
+    job["out"], real = tmp_path / "stored", drafts.draft_spec
+    with monkeypatch.context() as patch:
+        patch.setattr(drafts, "draft_spec", lambda *args: replace(real(*args), keeps_embeddings=False))
+        run("draft", **job)
+    assert "Resuming after step 1" in run("draft", **job | {"steps": 2}).err
+    assert weights(job["out"])["embed_tokens.weight"].equal(tiny.load(other).get_input_embeddings().weight)
 
 
 def test_a_run_can_start_from_an_eagle_3_draft_as_its_authors_publish_them(job, tmp_path):

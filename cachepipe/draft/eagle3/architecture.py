@@ -23,6 +23,10 @@ class Eagle3Architecture(Architecture):
     qk_norm: bool = False  # the block is Qwen3's, which normalises each head's query and key
     sliding_window: int | None = Field(default=None, ge=1)  # only keys that are fewer than this many positions away
 
+    @property
+    def needs_vllm(self) -> bool:
+        return bool(self.norm_before_fc or self.norm_before_residual or self.qk_norm or self.sliding_window)
+
     @classmethod
     def _unsupported(cls, config: dict[str, Any]) -> dict[str, bool]:
         family = config.get("model_type", "llama")
