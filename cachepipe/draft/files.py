@@ -36,8 +36,18 @@ class DraftExporter(Exporter):
     def write(self, weights: dict[str, Tensor], folder: Path) -> None:
         write_draft(self._model, weights, folder)
         if self._lineage:
-            summary = f"Trained with cachepipe {VERSION}. It holds a copy of its teacher's embeddings."
             architecture = self._model.architecture
+            speculation = {
+                "method": architecture.method,
+                "model": "FOLDER",
+                "num_speculative_tokens": architecture.depth,
+            }
+            summary = (
+                f"Trained with cachepipe {VERSION}. It has {sum(each.numel() for each in weights.values()):,} "
+                "parameters, and holds a copy of its teacher's embeddings. It reads the outputs of the teacher's "
+                f"blocks {', '.join(map(str, architecture.layers))}, and proposes {architecture.depth} tokens at a "
+                f"time. To serve it, start its teacher in vLLM with `--speculative-config '{json.dumps(speculation)}'`."
+            )
             title = f"{architecture.title} draft"
             write_card(self._lineage, folder, title, summary, tags=[architecture.method, "cachepipe"])
 

@@ -160,6 +160,7 @@ class DraftObjective(Objective):
         parts, row_scores = self._evaluate(batch)
         scores, counts = self._by_step(parts, row_scores)
         guesses, sums = self._guesses(batch, parts, row_scores), {"kl": scores.kl[0], "coverage": scores.coverage[0]}
+        sums["produced"] = counts.new_tensor(len(guesses.rows))
         accepted = [[kept for _, kept in guesses.verifications(tokens + 1)] for tokens in range(self.depth)]
         by_depth = {"rows": counts, "greedy": scores.is_best, "sampled": scores.acceptance}
         by_depth["drafts"] = counts.new_tensor(list(map(len, accepted)))
@@ -189,7 +190,8 @@ class DraftObjective(Objective):
         """Compute the acceptance metrics.
 
         `accepted_length` includes the token that the teacher adds, and `accepted_length_k` verifies only the first k
-        guesses. The acceptance at each step assumes that the earlier steps proposed the text's own tokens.
+        guesses. `tokens_per_pass_k` leaves out the teacher's token where an accepted guess has ended the reply. The
+        acceptance at each step assumes that the earlier steps proposed the text's own tokens.
         """
 
         def mean(total: str, count: str) -> float | None:
@@ -200,6 +202,10 @@ class DraftObjective(Objective):
         lengths = {
             name: 1 + sums[accepted] / max(1, sums[drafts])
             for name, accepted, drafts in zip(*map(self._names, ("accepted_length", "accepted", "drafts")), strict=True)
+        }
+        lengths |= {
+            name: sums["produced"] / sums[drafts] if sums[drafts] else 1.0
+            for name, drafts in zip(*map(self._names, ("tokens_per_pass", "drafts")), strict=True)
         }
         by_step = {
             name: mean(total, rows)

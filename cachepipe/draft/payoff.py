@@ -1,6 +1,6 @@
 """Estimate how much a draft speeds decoding up, from its accepted lengths and the two models' sizes.
 
-A round drafts k tokens, has the teacher read k + 1, and yields the accepted length L. So
+A round drafts k tokens, has the teacher read k + 1, and adds L tokens to the reply on average. So
 
     speed-up = L x (the teacher's cost for one token) / (the teacher's cost for k + 1 tokens + the draft's for k)
 
@@ -32,7 +32,7 @@ class _Cost:
 def estimate_payoff(
     lengths: Mapping[int, float], draft: Architecture, teacher: TeacherRecord, shape: TeacherShape
 ) -> Payoff | None:
-    """Estimate the speed-up for each number of tokens in `lengths`. Returns None if the teacher's size is unknown."""
+    """Estimate the speed-up for each k, given its L in `lengths`. Returns None if the teacher's size is unknown."""
     is_recorded = bool(shape.dense_weights)
     if not is_recorded:
         if not (teacher.build and teacher.build.blocks):
@@ -47,7 +47,7 @@ def estimate_payoff(
         by_tokens.append(
             Speculation(
                 tokens=tokens,
-                accepted_length=length,
+                tokens_per_pass=length,
                 teacher_bytes=round(verifying.bytes),
                 draft_bytes=round(drafting.bytes),
                 speedup=length * plain.bytes / (verifying.bytes + drafting.bytes),

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ from cachepipe.models.cards import named_lineage, stated_lineage
 from cachepipe.models.head import read_head
 from cachepipe.models.lazy import Weights, lazy_parameters, read
 from cachepipe.models.loading import ModelSource
+from cachepipe.training.run_folder.folder import RUN, read_run
 
 log = logging.getLogger(__name__)
 _BY_METHOD = ("blocks", "anchors", "markov_rank")  # the settings that only some methods have
@@ -67,9 +69,18 @@ def draft_spec(settings: DraftSettings, ledgers: Sequence[Ledger], others: Seque
 
 
 def build_objective(
-    spec: DraftSpec, train: TrainSettings, device: torch.device, weights: Weights, token_ids: Tensor | None = None
+    spec: DraftSpec,
+    train: TrainSettings,
+    device: torch.device,
+    weights: Weights,
+    token_ids: Tensor | None = None,
+    *,
+    as_stored: bool = False,
 ) -> DraftObjective:
-    """Build the draft with lazy weights, or with none. A new lm_head starts as the teacher's rows of `token_ids`."""
+    """Build the draft with lazy weights, or with none. A new lm_head starts as the teacher's rows of `token_ids`.
+
+    With `as_stored`, it must compute what vLLM would from the files of `spec.init`.
+    """
     architecture, ledger, kind = spec.architecture, spec.ledgers[0], METHODS[spec.architecture.method]
     if weights == "none":
         dtype = torch.float32 if _teacher(ledger).dtype == "fp32" else torch.bfloat16
@@ -89,6 +100,12 @@ def build_objective(
     if weights != "none" and may_scale_embeddings(_teacher(ledger).build, architecture.method):
         teachers = read_embeddings(ledger)
         if model.embeddings[: len(teachers)].equal(teachers):
+            if as_stored:
+                raise InputError(
+                    f"vLLM would give {spec.settings.init} the embedding layer of {_teacher(ledger).name}, which may "
+                    "scale its output, so its guesses cannot be predicted.",
+                    "`cachepipe draft --init` writes a copy with embeddings of its own. Or measure it with `bench`.",
+                )
             model.embeddings = unshared(model.embeddings)
     return DraftObjective(
         model,
@@ -161,6 +178,16 @@ def _teachers_padding(spec: DraftSpec, embeddings: Tensor) -> Padding:
             f"{EMBEDDINGS}. The cache need not be made again.",
         ) from error
     return Padding(*head.padding)
+
+
+def warn_if_trained_on(draft: str, ledger: Ledger) -> None:
+    """Warn if a draft is measured on the training documents of the run that holds it."""
+    if not ((run := Path(draft).expanduser().absolute().parent) / RUN).is_file():
+        return
+    if ledger.plan.id in read_run(run).identity.get("caches", ()):
+        log.warning(
+            "%s was trained on %s, so these figures overstate how it does on new text.", draft, ledger.store.location
+        )
 
 
 def served_teacher(ledger: Ledger) -> TeacherRecord:
@@ -250,8 +277,12 @@ def _new_architecture(settings: DraftSettings, ledger: Ledger, layers: list[int]
     }
     own = {field: given[key] for key, field in {**kind.sized_by, "depth": "depth"}.items() if key in given}
     if "mask_token_id" in kind.model_fields:
-        # Any token with a trained embedding will do. An engine never drafts from this one.
-        own["mask_token_id"] = cached_tokenizer(ledger).eos_token_id or 0
+        counts = ledger.manifest and ledger.manifest.counts
+        if counts and counts.loss_tokens <= counts.documents:
+            raise InputError(f"No reply in {ledger.store.location} has two tokens, so there is nothing to draft.")
+        own["mask_token_id"] = 0  # any token with a trained embedding will do, and the end token is sure to have one
+        with suppress(InputError):  # a tokenizer that needs code of its own is not loaded
+            own["mask_token_id"] = cached_tokenizer(ledger).eos_token_id or 0
     return kind.for_teacher(ledger.assets().teacher_shape, layers, width=width, vocab_size=vocab_size, **own)
 
 

@@ -13,7 +13,7 @@ from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import TrainSettings
 from cachepipe.draft.architecture import Architecture
 from cachepipe.draft.payoff import estimate_payoff
-from cachepipe.draft.spec import DraftSpec, build_objective, draft_spec, served_teacher
+from cachepipe.draft.spec import DraftSpec, build_objective, draft_spec, served_teacher, warn_if_trained_on
 from cachepipe.draft.vocabulary import choose_vocabulary
 from cachepipe.engines.drafting import require_drafting_engine, serve_commands
 from cachepipe.errors import InputError
@@ -52,7 +52,7 @@ def train_draft(recipe: Recipe) -> DraftResult | None:
     teacher = served_teacher(spec.ledgers[0])
     serve = _serve(teacher, spec.architecture, result.best or result.model)
     payoff = _payoff(spec, teacher, job.folder.path, best["step"]) if best else None
-    return DraftResult(**result.to_dict(), serve=serve, payoff=payoff)
+    return DraftResult(**result.to_dict(), serve=serve, best_step=best["step"] if best else None, payoff=payoff)
 
 
 def plan_draft(recipe: Recipe, gpus: int | None) -> TrainPlan:
@@ -78,6 +78,9 @@ def _prepared(recipe: Recipe, *, dry_run: bool = False) -> tuple[TrainJob, Draft
     if teacher.build and run.may_start_over:
         cure = "The cache still trains students, with `cachepipe train`."
         require_drafting_engine(teacher.name, teacher.build, architecture.method, architecture.layers, cure=cure)
+    if settings.init and run.data.eval_ledger:
+        warn_if_trained_on(settings.init, run.data.eval_ledger)
+    log.info("The draft's method is %s, and its depth is %d.", architecture.method, architecture.depth)
     name = began["optimizer"]["name"] if began else architecture.optimizer
     optimizer = {"name": name, "lr": _LR_TIMES_WIDTH / architecture.hidden_size}
     defaults = {"draft": spec.settings.model_dump(include={"method", *architecture.defaults}), "optimizer": optimizer}
@@ -112,7 +115,8 @@ def _payoff(spec: DraftSpec, teacher: TeacherRecord, run: Path, step: int) -> Pa
     """Estimate the speed-up from this step's evaluation. An older run has the length only at its own depth."""
     metrics = {line["step"]: line for line in read_metrics(run) if "accepted_length" in line}.get(step, {})
     depth = spec.architecture.depth
-    names = {tokens: f"accepted_length_{tokens}" for tokens in range(1, depth)} | {depth: "accepted_length"}
+    names = {tokens: f"tokens_per_pass_{tokens}" for tokens in range(1, depth + 1)}
+    names = names if names[depth] in metrics else {depth: "accepted_length"}
     if not (lengths := {tokens: metrics[name] for tokens, name in names.items() if name in metrics}):
         return None
     if not (payoff := estimate_payoff(lengths, spec.architecture, teacher, spec.ledgers[0].assets().teacher_shape)):

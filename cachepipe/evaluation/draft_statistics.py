@@ -1,6 +1,6 @@
 """Turn drafts' per-document counts into metrics with standard errors. Each is a ratio of sums, as in `statistics.py`.
 
-An accepted length is the tokens that the rounds yield over the number of rounds. `speedup` is the accepted length at
+An accepted length is the tokens that the rounds yield over the number of rounds. `speedup` is the tokens per pass at
 the draft's best number of speculative tokens, times a constant from the cost model.
 """
 
@@ -27,6 +27,9 @@ class DraftCounts:
 
     loss_tokens: Numbers  # [documents]
     greedy_tokens: Numbers  # [documents]: the loss tokens that are the teacher's best
+    produced: (
+        Numbers  # [documents]: the loss tokens that follow another one, each of which takes a pass without a draft
+    )
     rounds: Numbers  # [documents, depth]: with 1, 2 and more speculative tokens
     yielded: Numbers  # [documents, depth]: the accepted tokens, and the teacher's own in each round
     payoff: Payoff | None = None
@@ -36,8 +39,8 @@ class DraftCounts:
         return replace(self, **arrays)
 
     def lengths(self) -> dict[int, float]:
-        """Return the accepted length for each number of speculative tokens."""
-        return dict(enumerate((self.yielded.sum(0) / self.rounds.sum(0)).tolist(), 1))
+        """Return the tokens per pass for each number of speculative tokens."""
+        return dict(enumerate((self.produced.sum() / self.rounds.sum(0)).tolist(), 1))
 
     def ratios(self) -> dict[str, tuple[Numbers, Numbers]]:
         """Return each metric's numerator and denominator, by document."""
@@ -46,8 +49,7 @@ class DraftCounts:
         ratios |= {f"accepted_length_{tokens}": each for tokens, each in enumerate(lengths, 1)}
         if self.payoff:
             best = self.payoff.by_tokens[self.payoff.best_tokens - 1]
-            yielded, rounds = lengths[best.tokens - 1]
-            ratios["speedup"] = yielded * (best.speedup / best.accepted_length), rounds
+            ratios["speedup"] = self.produced * (best.speedup / best.tokens_per_pass), self.rounds[:, best.tokens - 1]
         return ratios | {"greedy_share": (self.greedy_tokens, self.loss_tokens)}
 
 

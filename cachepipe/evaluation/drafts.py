@@ -13,8 +13,9 @@ from cachepipe.config.evaluation import EvalOptions
 from cachepipe.config.models import DraftSettings
 from cachepipe.config.recipe import Recipe
 from cachepipe.draft.methods import method_of
+from cachepipe.draft.pairing import serving_rows
 from cachepipe.draft.payoff import estimate_payoff
-from cachepipe.draft.spec import DraftSpec, build_objective, draft_spec, served_teacher
+from cachepipe.draft.spec import DraftSpec, build_objective, draft_spec, served_teacher, warn_if_trained_on
 from cachepipe.draft.verification import Guesses
 from cachepipe.errors import InputError
 from cachepipe.evaluation.documents import Clustering, EvalDocuments, open_eval_cache
@@ -88,6 +89,8 @@ def evaluate_drafts(recipe: Recipe, options: EvalOptions, typed: Collection[str]
     names = options.models(recipe.student.model)
     # Every draft is checked before the first one runs.
     specs = [draft_spec(DraftSettings(init=name, depth=options.depth, **shared), [ledger]) for name in names]
+    for name in names if options.split != "eval" else ():
+        warn_if_trained_on(name, ledger)
     titles = [f"eval {number + 1} of {len(specs)}" if len(specs) > 1 else "eval" for number in range(len(specs))]
     scores = [_score(spec, recipe, documents, title) for spec, title in zip(specs, titles, strict=True)]
 
@@ -114,7 +117,8 @@ def _refuse_student_flags(options: EvalOptions, typed: Collection[str]) -> None:
 def _score(spec: DraftSpec, recipe: Recipe, documents: EvalDocuments, title: str) -> _Scores:
     """Load a draft, and count each document's rounds and accepted tokens."""
     dist = DistContext(available_devices(spec.settings.devices, role="student")[0])
-    objective = build_objective(spec, recipe.train.model_copy(update={"compile": False}), dist.device, "checked")
+    train = recipe.train.model_copy(update={"compile": False})
+    objective = build_objective(spec, train, dist.device, "checked", as_stored=True)
     materialize(objective, dist.device)
     objective.prepare()
     collator = make_collator(objective, recipe.train.micro_batch_tokens, dist)
@@ -141,12 +145,13 @@ def _score(spec: DraftSpec, recipe: Recipe, documents: EvalDocuments, title: str
 
 
 def _count_tokens(batch: MicroBatch, vocabulary: DraftVocabulary, device: torch.device) -> Numbers:
-    """Count each document's loss tokens, and those that are the teacher's best, as [2, documents]."""
+    """Count each document's loss tokens, the teacher's best among them, and those after another, as [3, documents]."""
     (group,), count = batch.groups, len(batch.input_ids)
     targets, owners = group.teachers[0].targets, batch.documents_of(group).numpy()
     assert targets is not None
     is_best = vocabulary.restrict(targets.to(device)).best.cpu() == group.labels
-    return np.stack([np.bincount(owners, minlength=count), np.bincount(owners, is_best.numpy(), minlength=count)])
+    follows = serving_rows(batch)[group.positions - 1] & (group.positions > 0)
+    return np.stack([np.bincount(owners, each, minlength=count) for each in (None, is_best.numpy(), follows.numpy())])
 
 
 def _count_rounds(batch: MicroBatch, guesses: Guesses, depth: int) -> Numbers:

@@ -77,9 +77,7 @@ def open_run(name: str, export_recipe: Recipe) -> Run:
         raise InputError(f"{name} is not a run's folder: it has no {RUN}. {advice}")
     record = read_run(path)
     if record.command == "draft":
-        raise InputError(
-            f"{name} holds a draft, which needs no export: vLLM and SGLang load its best/ or final/ as it is."
-        )
+        raise InputError(f"{name} holds a draft, which needs no export: an engine loads its best/ or final/ as it is.")
     if not (path / "recipe.toml").exists():
         raise _no_model(path, "It ended before it began to train")
     recipe, provenance = load_recipe(path / "recipe.toml"), read_provenance(path)

@@ -13,10 +13,12 @@ if TYPE_CHECKING:  # `--help` imports this module, and must not load pydantic
     from cachepipe.results.models import Comparison, EvalResult
     from cachepipe.results.training import DraftResult
 
-_SMALL_SPEEDUP = 1.2
+_SMALL_SPEEDUP, _FEW_TOKENS, _LOW_COVERAGE = 1.2, 5000, 0.9
+_NEARLY_GREEDY = 0.97  # a teacher in bf16 breaks near ties differently when it generates and when it scores
 _COST_MODEL = (
     "Speed-ups are estimates for greedy decoding, from the weights that are read (one request) or multiplied (a busy "
-    "server). They leave out the prompt and all overheads. Measure with `cachepipe bench --draft`."
+    "server). They leave out the prompt and all overheads, which matter most for small models, and have not been "
+    "compared with a GPU. Measure with `cachepipe bench --draft`."
 )
 _UNKNOWN_SIZE = "No speed-up is estimated, since the cache does not record the teacher's size."
 _GUESSED_SIZE = "The cache does not record the teacher's size, so the teacher is taken to be a dense Llama."
@@ -28,10 +30,10 @@ def facts_text(draft: DraftFacts) -> str:
 
 def payoff_lines(payoff: Payoff) -> Lines:
     """Return a line for each number of speculative tokens."""
-    lines = [["speculative tokens", "accepted length", "speed-up, one request", "on a busy server"]]
+    lines = [["speculative tokens", "tokens per pass", "speed-up, one request", "on a busy server"]]
     for each in payoff.by_tokens:
         speedup = f"{each.speedup:.2f}x" + " (best)" * (each.tokens == payoff.best_tokens)
-        lines.append([str(each.tokens), f"{each.accepted_length:.2f}", speedup, f"{each.busy_speedup:.2f}x"])
+        lines.append([str(each.tokens), f"{each.tokens_per_pass:.2f}", speedup, f"{each.busy_speedup:.2f}x"])
     return lines
 
 
@@ -46,16 +48,26 @@ def payoff_verdict(payoff: Payoff, name: str = "This draft") -> str:
         )
     if best.speedup < _SMALL_SPEEDUP:
         return f"{name} may not pay: at best, one request runs about {speed}, and overheads could cancel that."
-    return f"{name} should pay: at best, one request runs about {speed}."
+    return f"{name} should pay for one request at a time, which at best runs about {speed}. A busy server gains less."
 
 
 def run_notes(result: DraftResult) -> list[str]:
     """Say what the estimate of a run rests on."""
     assert result.payoff
+    tokens = (result.eval_after and result.eval_after.loss_tokens) or 0
+    step = f"the draft of step {result.best_step:,}" if result.best_step else "the draft from before training"
     notes = [
-        "These figures are for best/, on the held-out documents. The accepted lengths are exact only on the teacher's "
-        "greedy replies with unrounded states, which `cachepipe eval` checks."
+        f"These figures are for best/, which is {step}, on {tokens:,} held-out tokens"
+        + ", so they are rough" * (tokens < _FEW_TOKENS)
+        + ". They are exact only on the teacher's greedy replies with unrounded states. `cachepipe eval` checks that, "
+        "and gives standard errors."
     ]
+    coverage = result.eval_after and result.eval_after.value("vocabulary_coverage")
+    if coverage and coverage < _LOW_COVERAGE:
+        notes.append(
+            f"The draft's vocabulary has only {coverage:.0%} of the teacher's probability. A new draft would accept "
+            "more with a higher --vocab-size, or with more data to choose the vocabulary from."
+        )
     if result.serve and result.payoff.pays and result.payoff.best_tokens < result.payoff.by_tokens[-1].tokens:
         notes.append(f"The serving command has the trained depth. Also try {_tokens(result.payoff.best_tokens)}.")
     return [*notes, *_payoff_notes([result.payoff])]
@@ -112,13 +124,15 @@ def eval_notes(result: EvalResult | Comparison) -> Iterator[str]:
     """Say why the figures may differ from an engine's."""
     drafts = list(students_of(result).values())
     facts, share = [each.draft for each in drafts if each.draft], drafts[0]["greedy_share"]
-    if share < 1:
+    if _NEARLY_GREEDY <= share < 1:
+        yield f"The accepted lengths are close estimates: {_share(share)} of the learned tokens are the teacher's best."
+    elif share < 1:
         yield (
             f"The accepted lengths are estimates: {_share(share)} of the learned tokens are the teacher's best, and in "
             "its greedy replies all are. On sampled text, and above all on text that the teacher did not write, they "
             "can be far from an engine's. Cache the replies of `cachepipe sample --temperature 0`."
         )
-    if share < 1 and "dflash" in (methods := {each.method for each in facts}) and len(methods) > 1:
+    if share < _NEARLY_GREEDY and "dflash" in (methods := {each.method for each in facts}) and len(methods) > 1:
         yield "Such text handicaps DFlash: only the other methods see where the text leaves the teacher's choice."
     if any(each.rounded_states for each in facts):
         yield (

@@ -7,7 +7,7 @@ class Speculation(Result):
     """The estimate for one number of speculative `tokens`. A speed-up is relative to decoding without a draft."""
 
     tokens: int
-    accepted_length: float
+    tokens_per_pass: float  # the accepted length, without the teacher's token after the end of a reply
     teacher_bytes: int  # of the weights that are read to verify the tokens
     draft_bytes: int  # and to draft them
     speedup: float  # for one request, whose time goes into reading weights

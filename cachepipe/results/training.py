@@ -68,6 +68,7 @@ class DraftResult(TrainResult):
     """A trained draft. `serve` maps each engine to the command that serves the teacher with the draft."""
 
     serve: dict[str, str]
+    best_step: int | None = None
     payoff: Payoff | None = None  # of `best`. It needs held-out documents, and the teacher's size
 
 

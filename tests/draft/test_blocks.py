@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import cachepipe
 from cachepipe.cache.format.records import TeacherShape
@@ -156,6 +157,7 @@ def test_the_accepted_lengths_are_those_of_a_plain_greedy_engine(method, cached,
                 kept.append([*map(int.__eq__, guesses[1:], ids[anchor + 1 :]), False].index(False))
                 anchor += kept[-1] + 1
         assert ran["eval_after"][f"accepted_length_{tokens}"] == pytest.approx(1 + sum(kept) / len(kept))
+        assert ran["eval_after"][f"tokens_per_pass_{tokens}"] == pytest.approx(4 * 15 / len(kept))
     assert {0, 2} <= set(kept) and ran["eval_after"]["accepted_length"] == ran["eval_after"]["accepted_length_3"]
     speculation = json.loads(shlex.split(ran["serve"]["vllm"])[-1])
     assert (speculation["method"], speculation["num_speculative_tokens"], list(ran["serve"])) == (method, 3, ["vllm"])
@@ -210,6 +212,20 @@ def test_the_method_comes_from_the_flag_or_the_first_draft_or_the_cache(job, sav
         ({"method": "dflash", "set": {"draft.markov_rank": 2}}, "draft.markov_rank has no effect"),
     ]:
         assert words in run("draft", code=2, **job | {"manifest": cache} | flags).err
+
+
+def test_eval_refuses_a_draft_that_would_share_a_scaling_embedding_layer(saved, cached, job):
+    job |= {"manifest": cached(saved("gemma2", num_hidden_layers=4), for_draft="dflash"), "steps": 1, "set": SMALL}
+    folder, tensors = run("draft", **job)["model"], weights(job["out"])
+    assert run("eval", manifest=job["manifest"], student=folder)["accepted_length"] >= 1
+    save_file({name: each for name, each in tensors.items() if "embed" not in name}, f"{folder}/model.safetensors")
+    assert "may scale its output" in run("eval", manifest=job["manifest"], student=folder, code=2).err
+
+
+def test_replies_of_one_token_are_refused(teacher, cached, job, tmp_path):
+    rows = tiny.write_rows(tmp_path / "labels.jsonl", [{"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]}])
+    job["manifest"] = cached(teacher, data=rows, for_draft="dspark", eval_fraction=0)
+    assert "nothing to draft" in run("draft", code=2, **job).err
 
 
 @BLOCK_METHODS

@@ -5,6 +5,7 @@ import math
 import shutil
 from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ def proposals(draft, document):
 
 
 @torch.no_grad()
-def engine_rounds(draft, cache):
+def engine_rounds(draft, cache, past_the_end=True):
     """speculative tokens -> for each round: its file, its prompt, and how many tokens it yields."""
     rounds = defaultdict(list)
     for document in cachepipe.open_cache(cache):
@@ -74,7 +75,8 @@ def engine_rounds(draft, cache):
             anchor = PROMPT
             while anchor < len(ids) - 1:
                 kept = [*map(int.__eq__, guesses[anchor][:tokens], ids[anchor + 1 :]), False].index(False)
-                rounds[tokens].append((document.source.rpartition(":")[0], tuple(ids[:PROMPT]), kept + 1))
+                count = kept + 1 if past_the_end else min(kept + 1, len(ids) - 1 - anchor)
+                rounds[tokens].append((document.source.rpartition(":")[0], tuple(ids[:PROMPT]), count))
                 anchor += kept + 1
     return rounds
 
@@ -99,11 +101,10 @@ def measured(metrics, name):
 
 
 def test_every_figure_is_that_of_a_plain_engine(compared, greedy, drafts):
-    rounds = [
-        engine_rounds(kind(each), greedy) for kind, each in zip((Draft, BlockDraft, BlockDraft), drafts, strict=True)
-    ]
+    references = [kind(each) for kind, each in zip((Draft, BlockDraft, BlockDraft), drafts, strict=True)]
+    rounds, real = ([engine_rounds(each, greedy, past) for each in references] for past in (True, False))
     speeds = []
-    for result, own, (method, settings) in zip(compared.students, rounds, DRAFTS.items(), strict=True):
+    for result, own, gained, (method, settings) in zip(compared.students, rounds, real, DRAFTS.items(), strict=True):
         depth, best = settings["draft.depth"], result.payoff.by_tokens[result.payoff.best_tokens - 1]
         assert (result.draft.method, result.draft.depth, result.greedy_share) == (method, depth, 1)
         assert (result.documents, result.clusters, result.loss_tokens) == (5, 4, 56)
@@ -112,12 +113,14 @@ def test_every_figure_is_that_of_a_plain_engine(compared, greedy, drafts):
         for tokens in range(1, depth + 1):
             name = f"accepted_length_{tokens}"
             assert measured(result, name) == mean_and_error((1, own[tokens]))
-            assert result.payoff.by_tokens[tokens - 1].accepted_length == result[name]
+            assert result.payoff.by_tokens[tokens - 1].tokens_per_pass == pytest.approx(
+                fmean(r[2] for r in gained[tokens])
+            )
             for group in result.groups:
                 assert measured(group, name) == mean_and_error((1, [r for r in own[tokens] if r[0] == group.name]))
             if result.difference and tokens <= 2:
                 assert measured(result.difference, name) == mean_and_error((1, own[tokens]), (-1, rounds[0][tokens]))
-        speeds.append((result.payoff.teacher_bytes / (best.teacher_bytes + best.draft_bytes), own[best.tokens]))
+        speeds.append((result.payoff.teacher_bytes / (best.teacher_bytes + best.draft_bytes), gained[best.tokens]))
         assert measured(result, "speedup") == mean_and_error(speeds[-1])
         if result.difference:
             assert measured(result.difference, "speedup") == mean_and_error(speeds[-1], (-speeds[0][0], speeds[0][1]))

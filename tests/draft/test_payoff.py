@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from cachepipe.cache.format.records import TeacherBuild, TeacherRecord, TeacherShape
@@ -38,7 +39,7 @@ def test_a_run_estimates_the_speed_up_of_its_best_draft(method, depth, job, teac
     for k, found in enumerate(payoff["by_tokens"], 1):
         read = {"eagle3": k * (blocks + head), "dflash": blocks + head, "dspark": blocks + head + k * markov}[method]
         multiplied = (k + 1) * fc + (k + (method == "dflash")) * blocks + k * (head + markov)
-        length = best[f"accepted_length_{k}"]
+        length = best[f"tokens_per_pass_{k}"]
         assert found["speedup"] == pytest.approx(length / (1 + (fc + read) / whole))
         assert found["busy_speedup"] == pytest.approx(length / (k + 1 + multiplied / whole))
     speedups = [each["speedup"] for each in payoff["by_tokens"]]
@@ -46,7 +47,7 @@ def test_a_run_estimates_the_speed_up_of_its_best_draft(method, depth, job, teac
     assert not payoff["pays"] and payoff["teacher_bytes"] == 2 * whole and payoff["teacher_size_recorded"]
     assert json.loads(shlex.split(ran["serve"]["vllm"])[-1])["num_speculative_tokens"] == depth
     text = run("draft", json=False, **job).out
-    assert len(text.splitlines()) <= 25 + depth and text.count("acceptance at depth") == 6
+    assert len(text.splitlines()) <= 26 + depth and text.count("acceptance at depth") == 6
     for shown in (text, Path(ran["report"]).read_text()):
         assert "would slow serving down" in shown and f"{max(speedups):.2f}x (best)" in shown
         assert ("slots see each other" in shown) == (method != "eagle3")
@@ -56,11 +57,24 @@ def test_the_estimate_is_for_the_step_of_best_and_an_older_run_has_only_its_dept
     run("draft", **job | {"steps": 1, "lr": 0})
     lines = [json.loads(line) for line in (job["out"] / "metrics.jsonl").read_text().splitlines()]
     for line in (line for line in lines if line["kind"] == "eval"):
-        del line["accepted_length_1"], line["accepted_length_2"], line["accepted_length_3"]
+        for name in itertools.product(("accepted_length_", "tokens_per_pass_"), "123"):
+            del line["".join(name)]
         line["accepted_length"] = 3 - line["step"]
     (job["out"] / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     (only,) = run("draft", **job | {"steps": 1, "lr": 0})["payoff"]["by_tokens"]
-    assert (only["tokens"], only["accepted_length"]) == (3, 3)
+    assert (only["tokens"], only["tokens_per_pass"]) == (3, 3)
+
+
+def test_a_guess_that_ends_the_reply_saves_no_pass(cached, saved, tmp_path):
+    teacher = saved(num_hidden_layers=24)
+    prompts = torch.randint(3, tiny.VOCAB, (4, 5), generator=torch.Generator().manual_seed(0))
+    replies = tiny.load(teacher).generate(prompts, max_new_tokens=2, min_new_tokens=2, do_sample=False).tolist()
+    rows = [{"input_ids": ids, "loss_mask": [0] * 5 + [1] * 2} for ids in replies]
+    cache = cached(teacher, data=tiny.write_rows(tmp_path / "a.jsonl", rows), for_draft="dflash", eval_fraction=0)
+    ran = run("draft", manifest=cache, out=tmp_path / "run", blocks=1, depth=1, steps=12, lr=0.02)
+    measured = run("eval", manifest=cache, student=ran["model"], split="all")
+    assert measured["accepted_length"] >= 1.5 and measured["payoff"]["by_tokens"][0]["tokens_per_pass"] == 1
+    assert measured["speedup"] < 1 and "overstate how it does on new text" in measured.err
 
 
 def test_verifying_reads_every_expert_that_some_token_chooses(saved):
