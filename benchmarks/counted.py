@@ -122,7 +122,7 @@ def draft(count=16, length=512):
             model = Eagle3Model(shape, torch.empty(QWEN3_HEAD_ROWS, 4096, dtype=HALF), torch.arange(32_000))
         model.fuse(fused)
         with counting() as counter:
-            backward(DraftObjective(model, DraftSettings(loss="kl"), GPU, caches=1, exact_width=0)(batch)[0])
+            backward(DraftObjective(model, DraftSettings(), GPU, caches=1, exact_width=0)(batch)[0])
         moved, note = counter.total(kind="elementwise").bytes, estimate(counter.total(), tokens)
         harness.report(f"a draft for Qwen3-8B, {blocks}: elementwise MB per token", moved / tokens / 1e6, note=note)
 

@@ -78,10 +78,10 @@ class Work:
         examples = list(ZippedCaches.of(job.data.ledgers[0]).in_production_order(held_out=None))[::8]
         return sum(map(objective.costs().flops, make_collator(objective, None, DistContext(device))(examples)))
 
-    def train(self, method, kind="compact", seed=0, optimizer=None, loss=None):
+    def train(self, method, kind="compact", seed=0, optimizer=None, loss="kl"):
         """Train with the FLOPs of DSpark's `EPOCHS`. Returns the last evaluation, and the seconds of the steps."""
         architecture, cache = METHODS[method].architecture_type, self.cache(kind)
-        optimizer, loss = optimizer or architecture.optimizer, loss or architecture.defaults["loss"]
+        optimizer = optimizer or architecture.optimizer
         settings = self.settings(method, cache, out := f"{method}-{kind}-{optimizer}-{loss}-{seed}")
         tokens = round(EPOCHS * cache.tokens * self.flops("dspark") / self.flops(method))
         run = cachepipe.train_draft(

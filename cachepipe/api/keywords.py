@@ -281,7 +281,7 @@ class DraftKeywords(RecipeKeywords, total=False):
     depth: Annotated[int | None, Flag("The number of tokens ahead that the draft learns to predict: by default 3 for eagle3, and otherwise 7.", int, "N")]
     blocks: Annotated[int | None, Flag("The number of transformer blocks of a dspark or dflash draft: by default 5.", int, "N")]
     vocab_size: Annotated[int | None, Flag("The draft proposes only this many tokens, the teacher's most probable: by default up to 32,000.", int, "N")]
-    loss: Annotated[Literal["kl", "hybrid", "tv"] | None, Flag("kl is forward KL, tv is mostly the total variation, and hybrid shifts from the first to the second as the draft improves. By default tv for dspark, and otherwise kl.", ("kl", "hybrid", "tv"))]
+    loss: Annotated[Literal["kl", "hybrid", "tv"] | None, Flag("kl is forward KL, tv is mostly the total variation, and hybrid shifts from the first to the second as the draft improves. [default: kl]", ("kl", "hybrid", "tv"))]
     init: Annotated[Location | None, Flag("A draft to start from, as a folder or a Hub id. Its sizes and its vocabulary are kept.", str, "INIT")]
     steps: Annotated[int | None, Flag("The number of optimiser steps.", int, "N")]
     epochs: Annotated[int | None, Flag("The number of passes over the cache: by default 1, unless the length is given in steps or tokens.", int, "N")]

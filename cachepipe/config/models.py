@@ -130,9 +130,9 @@ class DraftSettings(Section):
     """The number of tokens ahead that the draft learns to predict: by default 3 for `eagle3`, and otherwise 7."""
     vocab_size: int | None = Field(default=None, ge=2)
     """The draft proposes only this many tokens, the teacher's most probable: by default up to 32,000."""
-    loss: Literal["kl", "hybrid", "tv"] | None = None
+    loss: Literal["kl", "hybrid", "tv"] = "kl"
     """`kl` is forward KL, `tv` is mostly the total variation, and `hybrid` shifts from the first to the second as the
-    draft improves. By default `tv` for `dspark`, and otherwise `kl`."""
+    draft improves."""
     blocks: int | None = Field(default=None, ge=1, le=64)
     """The number of transformer blocks of a `dspark` or `dflash` draft: by default 5."""
     anchors: int | None = Field(default=None, ge=1)

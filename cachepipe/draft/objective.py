@@ -138,7 +138,7 @@ class DraftObjective(Objective):
 
         In the hybrid loss, a row's own acceptance would make c depend on its draws, and bias the gradient.
         """
-        if fixed := _FIXED_SHARES.get(str(self.settings.loss)):
+        if fixed := _FIXED_SHARES.get(self.settings.loss):
             return move(torch.tensor(fixed), self.device)[:, None].expand(2, self.depth)
         scores, counts = self._by_step(parts, _scored(parts, head))
         kl_share = torch.exp(-_HYBRID_SHARPNESS * scores.acceptance / counts.clamp(min=1)).float()

@@ -21,7 +21,7 @@ class Visibility(NamedTuple):
 class DFlashArchitecture(Architecture):
     method: ClassVar[DraftMethod] = "dflash"
     title = "DFlash"
-    defaults: ClassVar[Mapping[str, Any]] = {"depth": 7, "loss": "kl", "blocks": 5, "anchors": 512}
+    defaults: ClassVar[Mapping[str, Any]] = {"depth": 7, "blocks": 5, "anchors": 512}
     sized_by: ClassVar[Mapping[str, str]] = {**Architecture.sized_by, "blocks": "num_hidden_layers"}
 
     num_hidden_layers: int = Field(ge=1, le=256)

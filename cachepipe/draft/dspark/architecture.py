@@ -13,7 +13,7 @@ from cachepipe.models.lazy import lazy_tensor
 
 class DSparkArchitecture(DFlashArchitecture):
     method, title = "dspark", "DSpark"
-    defaults: ClassVar[Mapping[str, Any]] = {**DFlashArchitecture.defaults, "loss": "tv", "markov_rank": 256}
+    defaults: ClassVar[Mapping[str, Any]] = {**DFlashArchitecture.defaults, "markov_rank": 256}
     sized_by: ClassVar[Mapping[str, str]] = {**DFlashArchitecture.sized_by, "markov_rank": "markov_rank"}
 
     sample_from_anchor: bool = True

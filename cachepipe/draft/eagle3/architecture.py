@@ -14,7 +14,7 @@ class Eagle3Architecture(Architecture):
     """With `fc_norm` and `norm_output` it is EAGLE 3.1. Only published drafts use the fields after those."""
 
     method, title = "eagle3", "EAGLE 3"
-    defaults: ClassVar[Mapping[str, Any]] = {"depth": 3, "loss": "kl"}
+    defaults: ClassVar[Mapping[str, Any]] = {"depth": 3}
 
     fc_norm: bool = True  # each of the teacher's states is normalised on its own
     norm_output: bool = True  # the next step reads the block's output after the final norm
