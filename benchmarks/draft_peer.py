@@ -115,7 +115,7 @@ def their_batch(batch, by_source, objective):
 
 def measure(options, work):
     device, name = options.device, "-everything" * options.learn_prompts
-    learned = {"learn": "everything", "max_rows": 120} if options.learn_prompts else {}
+    learned = {"learn": "everything", "max_rows": 100} if options.learn_prompts else {}
     compact = work.cache(f"compact{name}", **learned)
     full = work.cache(f"true{name}", **learned)
     flags = work.settings(options.method, compact) | ({"optimizer.name": options.ours} if options.ours else {})
@@ -163,7 +163,7 @@ def main():
     parser.add_argument("--ours", choices=["adamw", "muon"], help="our optimiser, if not the method's default")
     parser.add_argument("--optimizers", nargs="+", choices=["adamw", "muon"], default=["adamw", "muon"])
     parser.add_argument(
-        "--learn-prompts", action="store_true", help="learn every token of 120 chats, so none is skipped"
+        "--learn-prompts", action="store_true", help="learn every token of 100 chats, so none is skipped"
     )
     options = parser.parse_args()
     harness.describe(options.device)

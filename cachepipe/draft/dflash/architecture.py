@@ -20,7 +20,7 @@ class Visibility(NamedTuple):
 
 class DFlashArchitecture(Architecture):
     method: ClassVar[DraftMethod] = "dflash"
-    title = "DFlash"
+    title, optimizer = "DFlash", "muon"
     defaults: ClassVar[Mapping[str, Any]] = {"depth": 7, "blocks": 5, "anchors": 512}
     sized_by: ClassVar[Mapping[str, str]] = {**Architecture.sized_by, "blocks": "num_hidden_layers"}
 
