@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -135,9 +135,20 @@ class Ledger:
 
     def has_constrained(self) -> bool:
         """Return whether any document so far was sampled under a constraint."""
+        return any(each.constrained for each in self._counts_so_far())
+
+    def is_sampled_by(self, student_id: str | None) -> bool:
+        """Return whether this student sampled every document so far. None stands for any one student."""
+        if not self.plan.identity.has_policies:
+            return False
+        total = Counts.total(self._counts_so_far())
+        sampled = total.sampled_by.get(student_id, 0) if student_id else max(total.sampled_by.values(), default=0)
+        return sampled == total.documents
+
+    def _counts_so_far(self) -> Iterable[Counts]:
         if self.manifest:
-            return bool(self.manifest.counts.constrained)
-        return any(each.counts.constrained for each in filter(None, map(self.find_commit, self.committed_units())))
+            return [self.manifest.counts]
+        return (each.counts for each in filter(None, map(self.find_commit, self.committed_units())))
 
     def refuse_constrained(self, reader: str, advice: str) -> None:
         """Refuse a `reader` that runs a teacher on these documents, if any were sampled under a constraint."""

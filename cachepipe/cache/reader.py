@@ -25,12 +25,13 @@ from cachepipe.cache.format.packing import sums_of_runs
 from cachepipe.cache.format.records import COMPACT_BITS, Commit, Counts, damaged
 from cachepipe.cache.format.states import StoredStates, StoredTargets
 from cachepipe.cache.format.table import EncodedDocument, content_hash
+from cachepipe.cache.format.token_cells import TokenCell, decode_policy
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.shard import Reading, Shard
 from cachepipe.cache.sharing import local_teacher
 from cachepipe.config.storage import StorageSettings
-from cachepipe.core.documents import Document, Split, Tokenized
+from cachepipe.core.documents import Document, Policy, Split, Tokenized
 from cachepipe.core.targets import ExactTargets, LMHead, SparseTargets
 from cachepipe.results.caching import CacheResult
 from cachepipe.runtime.background import map_ahead
@@ -53,6 +54,7 @@ class Packed:
     sources: list[str]
     targets: SparseTargets | StoredTargets | None
     hidden: dict[str, StoredStates]  # layer -> [T, H]
+    policy: Policy | None = None  # of all loss tokens, if one student sampled them
 
 
 class Entry(NamedTuple):
@@ -75,16 +77,14 @@ class Entry(NamedTuple):
         if isinstance(targets, ExactTargets):
             targets = replace(targets, states=targets.states.float())
         hidden = {layer: stored.decode(_CPU).float() for layer, stored in packed.hidden.items()}
-        return Document(
-            packed.input_ids, packed.loss_mask, self.split, packed.sources[0], targets, hidden, self.teacher_view()
-        )
+        source, view = packed.sources[0], self.teacher_view()
+        return Document(packed.input_ids, packed.loss_mask, self.split, source, targets, hidden, view, packed.policy)
 
     def tokenized(self) -> Tokenized:
         """Decode only the document's tokens and loss mask."""
         packed = load_packed([self], (), with_targets=False)
-        return Tokenized(
-            packed.input_ids.numpy(), packed.loss_mask.numpy(), self.split, packed.sources[0], self.teacher_view()
-        )
+        input_ids, loss_mask = packed.input_ids.numpy(), packed.loss_mask.numpy()
+        return Tokenized(input_ids, loss_mask, self.split, packed.sources[0], self.teacher_view(), policy=packed.policy)
 
     def teacher_view(self) -> Tokenized | None:
         """Decode what the teacher read, if that was more than the document. Training never needs it."""
@@ -92,7 +92,7 @@ class Entry(NamedTuple):
             return None
         encoded = self.shard.table.document(self.number)
         try:
-            own, frame, length = codec.split_context(encoded["tokens"])
+            own, frame, length, _ = TokenCell.split(encoded["tokens"], self.shard.identity)
             if not length:
                 return None
             input_ids, loss_mask = codec.decode_tokens([own, frame], [self.tokens, length])
@@ -139,8 +139,12 @@ def load_packed(
     threads = first.read_threads if len(entries) > 1 and (names or first.reading == "ranges") else 1
     encoded = list(map_ahead(read, range(len(entries)), threads))
     targets: SparseTargets | StoredTargets | None = None
+    policy = None
     try:
         input_ids, loss_mask = decode_documents(entries, encoded)
+        if first.identity.has_policies:
+            cells = [TokenCell.split(each["tokens"], first.identity) for each in encoded]
+            policy = decode_policy(cells, [entry.loss_tokens for entry in entries])
         if with_targets and record.sparse:
             frames = [each["targets"] for each in encoded]
             targets = codec.sparse_codec(record).decode(frames, [entry.loss_tokens for entry in entries], record)
@@ -153,7 +157,7 @@ def load_packed(
     if "targets" in stored:
         targets = StoredTargets(stored["targets"], first.lm_head.loaded, record.temperature)
     hidden = {layer: stored[f"hidden.{layer}"] for layer in hidden_layers}
-    return Packed(input_ids, loss_mask, [each["source"] for each in encoded], targets, hidden)
+    return Packed(input_ids, loss_mask, [each["source"] for each in encoded], targets, hidden, policy)
 
 
 def read_tokens(entries: Sequence[Entry], *, whole_columns: bool = False) -> list[NDArray[np.int64]]:
@@ -171,7 +175,7 @@ def read_tokens(entries: Sequence[Entry], *, whole_columns: bool = False) -> lis
     lengths = [entry.tokens for entry in entries]
     with suppress(ValueError):
         pairs = zip(entries, cells, strict=True)
-        frames = [codec.split_context(cell)[0] if entry.shard.identity.has_context else cell for entry, cell in pairs]
+        frames = [TokenCell.split(cell, entry.shard.identity).frame for entry, cell in pairs]
         input_ids, loss_mask = codec.decode_tokens(frames, lengths)
         spans = [slice(*pair) for pair in pairwise([0, *accumulate(lengths)])]
         hashes = [content_hash(input_ids[span], loss_mask[span]) for span in spans]
@@ -183,9 +187,7 @@ def read_tokens(entries: Sequence[Entry], *, whole_columns: bool = False) -> lis
 def decode_documents(entries: Sequence[Entry], encoded: Sequence[EncodedDocument]) -> tuple[Tensor, Tensor]:
     """Decode the documents' ids [T] and loss masks [T], and check them against the index and the vocabulary."""
     lengths = [entry.tokens for entry in entries]
-    frames = [each["tokens"] for each in encoded]
-    if entries[0].shard.identity.has_context:
-        frames = [codec.split_context(frame)[0] for frame in frames]
+    frames = [TokenCell.split(each["tokens"], entries[0].shard.identity).frame for each in encoded]
     input_ids, loss_mask = codec.decode_tokens(frames, lengths)
     counts_match = sums_of_runs(loss_mask, lengths).tolist() == [entry.loss_tokens for entry in entries]
     if not counts_match or input_ids.max() >= entries[0].shard.identity.targets.vocab_size:

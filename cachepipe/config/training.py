@@ -227,6 +227,11 @@ class SampleSettings(Section):
         """Return the settings that decide the replies. `sample` adds any constraint, by its content."""
         return self.model_dump(exclude={"out", "batch_size", "choices", "json_schema"})
 
+    @property
+    def is_unaltered(self) -> bool:
+        """Whether each token is drawn from the model's own distribution."""
+        return self.temperature == self.top_p == 1 and not self.choices and self.json_schema is None
+
     @model_validator(mode="after")
     def _one_constraint(self) -> Self:
         if self.choices and self.json_schema is not None:

@@ -9,7 +9,7 @@ each outcome's part of the divergence D, and t = dD/d(log q). Since q is a softm
 
 A sample from p gives an unbiased estimate of sum(p * f(r)), where r = q / p, with low variance if f grows slowly. A
 divergence of that form also has a `per_weight` function, which takes log r and returns f and t / p. Reverse KL has no
-such function, because its f = r log r grows too fast.
+such function, because its f = r log r grows too fast. Its estimate needs a token that the student sampled too.
 
 This module imports no torch, so that `--help` can read the table.
 """
@@ -98,18 +98,20 @@ class Divergence:
 
     label: str  # its name in reports
     function: Callable[[Distribution, Distribution, float], tuple[Tensor, Tensor]]
-    # The values of `TargetsRecord.content` for which the estimate is unbiased. With other content, the tail is treated
-    # as one outcome, which gives a lower bound.
+    # The values of `TargetsRecord.content`, and `OWN_SAMPLE`, for which the estimate is unbiased. With other content,
+    # the tail is treated as one outcome, which gives a lower bound.
     unbiased_on: tuple[str, ...]
     per_weight: Callable[[Tensor, float], tuple[Tensor, Tensor]] | None = None
 
 
+OWN_SAMPLE = "own sample"  # targets of the content "sample", for replies that the student itself sampled
+_WITH_PROBABILITIES = ("exact", OWN_SAMPLE, "sample")
 DIVERGENCES = {
-    "forward_kl": Divergence("forward KL", forward_kl, unbiased_on=("exact", "sample", "bare sample")),
-    "reverse_kl": Divergence("reverse KL", reverse_kl, unbiased_on=("exact",)),
-    "jsd": Divergence("JSD", jsd, unbiased_on=("exact", "sample"), per_weight=jsd_per_weight),
-    "tvd": Divergence("total variation", tvd, unbiased_on=("exact", "sample"), per_weight=tvd_per_weight),
-    "skew_kl": Divergence("skew KL", skew_kl, unbiased_on=("exact", "sample"), per_weight=skew_kl_per_weight),
+    "forward_kl": Divergence("forward KL", forward_kl, unbiased_on=(*_WITH_PROBABILITIES, "bare sample")),
+    "reverse_kl": Divergence("reverse KL", reverse_kl, unbiased_on=("exact", OWN_SAMPLE)),
+    "jsd": Divergence("JSD", jsd, unbiased_on=_WITH_PROBABILITIES, per_weight=jsd_per_weight),
+    "tvd": Divergence("total variation", tvd, unbiased_on=_WITH_PROBABILITIES, per_weight=tvd_per_weight),
+    "skew_kl": Divergence("skew KL", skew_kl, unbiased_on=_WITH_PROBABILITIES, per_weight=skew_kl_per_weight),
 }
 
 if TYPE_CHECKING:

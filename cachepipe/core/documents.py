@@ -1,7 +1,7 @@
 """A document is one sequence of tokens: `Tokenized` before the teacher has scored it, and `Document` after."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,26 @@ Split = Literal["train", "eval"]
 CONSTRAINED = "constrained_reply"  # the `altered` count of the documents that have a grammar
 
 
+class Reply(NamedTuple):
+    """The tokens [N] that a model generated, and the log-probability [N] with which it sampled each, if known."""
+
+    ids: NDArray[np.int64]
+    logprobs: NDArray[np.float32] | None = None
+
+    def first(self, tokens: int) -> "Reply":
+        return Reply(self.ids[:tokens], None if self.logprobs is None else self.logprobs[:tokens])
+
+
+class Policy(NamedTuple):
+    """The student that sampled a document's loss tokens, and the log-probability [N] that it gave each of them."""
+
+    student_id: str  # see `Lineage.student_id`
+    logprobs: NDArray[np.float32]
+
+    def first(self, tokens: int) -> "Policy":
+        return Policy(self.student_id, self.logprobs[:tokens])
+
+
 @dataclass(frozen=True)
 class Tokenized:
     """A document without teacher outputs. `loss_mask[t]` is true if token t is a loss token, and false at t = 0."""
@@ -26,6 +46,7 @@ class Tokenized:
     # The teacher's input, if the teacher gets extra context. It has the same loss tokens, in the same order.
     teacher_view: "Tokenized | None" = None
     grammar: Grammar | None = None  # that the loss tokens were sampled under. It shapes the targets, and is not stored.
+    policy: Policy | None = None  # if a student sampled the loss tokens
 
     @property
     def for_teacher(self) -> "Tokenized":
@@ -35,7 +56,14 @@ class Tokenized:
         """Return the document truncated after its first `loss_tokens` loss tokens."""
         end = int(self.loss_mask.cumsum().searchsorted(loss_tokens)) + 1
         view = self.teacher_view and self.teacher_view.cut(loss_tokens)
-        return replace(self, input_ids=self.input_ids[:end], loss_mask=self.loss_mask[:end], teacher_view=view)
+        input_ids, loss_mask, policy = self.input_ids[:end], self.loss_mask[:end], self.policy
+        return replace(
+            self,
+            input_ids=input_ids,
+            loss_mask=loss_mask,
+            teacher_view=view,
+            policy=policy and policy.first(loss_tokens),
+        )
 
     def followed_by(self, reply: NDArray[np.int64]) -> "Tokenized":
         """Return this prompt with `reply` appended. Only the tokens of the reply are loss tokens."""
@@ -70,11 +98,11 @@ class Document:
     targets: Targets | None = field(repr=False)  # None in a cache of tokens only
     hidden: dict[str, Tensor] = field(default_factory=dict, repr=False)  # layer -> [T, H], unshifted
     teacher_view: Tokenized | None = field(default=None, repr=False)  # set if the teacher had extra context
+    policy: Policy | None = field(default=None, repr=False)  # set if a student sampled the loss tokens
 
     @classmethod
     def of(cls, tokenized: Tokenized, targets: Targets | None, hidden: dict[str, Tensor] | None = None) -> "Document":
         """Join a tokenized document with its teacher outputs. The tokens are shared, not copied."""
         input_ids, loss_mask = torch.from_numpy(tokenized.input_ids), torch.from_numpy(tokenized.loss_mask)
-        return cls(
-            input_ids, loss_mask, tokenized.split, tokenized.source, targets, hidden or {}, tokenized.teacher_view
-        )
+        view, policy = tokenized.teacher_view, tokenized.policy
+        return cls(input_ids, loss_mask, tokenized.split, tokenized.source, targets, hidden or {}, view, policy)

@@ -34,12 +34,15 @@ class Lineage(BaseModel):
     models: tuple[Ancestor, ...] = ()
     sources: tuple[str, ...] = ()
     history: tuple[str, ...] = ()  # what cachepipe has done to the weights, such as "pruned"
+    # 16 hex digits that a student keeps through training and export, so that it recognises the replies that it sampled.
+    student_id: str | None = None
 
     def __add__(self, other: "Lineage") -> "Lineage":
         return Lineage(
             models=tuple(dict.fromkeys(self.models + other.models)),
             sources=tuple(dict.fromkeys(self.sources + other.sources)),
             history=self.history + other.history,
+            student_id=self.student_id or other.student_id,
         )
 
     @property
@@ -65,9 +68,13 @@ class Lineage(BaseModel):
         return Lineage(models=(*(each for each in self.models if each.role != "student"), *bases), sources=self.sources)
 
     def after(self, step: str, teachers: Iterable["Lineage"], sources: Iterable[str]) -> "Lineage":
-        """Return the lineage after a `step`, such as "pruned", in which the model used these teachers and data."""
+        """Return the lineage after a `step`, such as "pruned", in which the model used these teachers and data.
+
+        Any step other than training makes a new student.
+        """
+        before = self if step == "trained" else self.model_copy(update={"student_id": None})
         own = Lineage(sources=tuple(map(short_name, sources)), history=(step,))
-        return sum((teacher.as_role("teacher") for teacher in teachers), self) + own
+        return sum((teacher.as_role("teacher") for teacher in teachers), before) + own
 
     def write(self, folder: Path) -> None:
         (folder / FILE).write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")

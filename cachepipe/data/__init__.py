@@ -14,7 +14,7 @@ from cachepipe.data.reading.logs import ending_of
 from cachepipe.data.reading.messages import chat_fields, read_reply_message
 from cachepipe.data.reading.passages import Passage, read_passages
 from cachepipe.data.reading.sampled_lines import OWN_FIELDS
-from cachepipe.data.reading.token_ids import CARRIED, CONSTRAINT, TEACHER_SYSTEM
+from cachepipe.data.reading.token_ids import CARRIED, CONSTRAINT, POLICY, TEACHER_SYSTEM, policy_field
 from cachepipe.data.reading.working_copy import keeping_datasets, source_of_dataset
 from cachepipe.data.rendering.context import TeacherContext, make_renderer
 from cachepipe.data.rendering.renderer import Renderer
@@ -42,6 +42,7 @@ __all__ = [
     "CONSTRAINT",
     "FEWEST_COMMON_ROWS",
     "OWN_FIELDS",
+    "POLICY",
     "SAMPLE_ROWS",
     "SMALL_DATA_ROWS",
     "TEACHER_SYSTEM",
@@ -69,6 +70,7 @@ __all__ = [
     "markup_pattern",
     "normalised",
     "open_corpus",
+    "policy_field",
     "public_name",
     "read_passages",
     "read_reply_message",

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cachepipe.core.documents import Split
+from cachepipe.core.documents import Policy, Split
 from cachepipe.core.grammar import Constraint
 
 MESSAGE_KEY = "messages[]."  # prefixes a message's key in warnings, whichever field holds the messages
@@ -106,6 +106,7 @@ class Tokens:
     decoded: str | None = None  # the reply's text, as a sampled row stores it
     written_with_context: bool = False  # the generating model saw context that is not in these ids
     constraint: Constraint | None = None  # under which the reply was sampled
+    policy: Policy | None = None  # if a student sampled the reply
 
     def prompt_ids(self) -> NDArray[np.int64]:
         """Return the ids before the last span of learned tokens, or all ids if none is learned."""

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
+from cachepipe.core.documents import Reply
 from cachepipe.core.grammar import Constraint
 from cachepipe.core.prefixes import Ids
 from cachepipe.errors import CachepipeError
@@ -28,6 +29,7 @@ class Sampling:
     eos_ids: Sequence[int]
     seed: int
     constraint: Constraint | None = None
+    logprobs: bool = False  # whether to ask for the log-probability of each sampled token
 
     def structured_outputs(self) -> dict[str, str]:
         """Return the constraint as vLLM takes it. Its own `choice` would allow any tokenisation of each choice."""
@@ -57,8 +59,8 @@ class Engine(Protocol):
     def states(self, texts: Sequence[Ids], salt: str | None = None) -> Callable[[], list[States]]:
         """Request the final states of each text. With a `salt`, the engine may skip prefixes that were sent with it."""
 
-    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Ids]:
-        """Request the ids of a reply, including the token that ends it."""
+    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Reply]:
+        """Request a reply, including the token that ends it."""
 
     def close(self) -> None:
         """Cancel the requests in flight, and free any memory."""
@@ -73,8 +75,15 @@ def require_echo(engine: str, sent: Ids, echoed: Sequence[int] | None) -> None:
         )
 
 
-def checked_reply(engine: str, reply: Sequence[int], reason: object, sampling: Sampling, vocab_size: int) -> Ids:
-    """Return a reply's ids. Refuses ids that a model of `vocab_size` tokens cannot have generated under `sampling`."""
+def checked_reply(
+    engine: str,
+    reply: Sequence[int],
+    logprobs: Sequence[float] | None,
+    reason: object,
+    sampling: Sampling,
+    vocab_size: int,
+) -> Reply:
+    """Return a reply. Refuses one that a model of `vocab_size` tokens cannot have generated under `sampling`."""
     if reason not in ("stop", "length"):
         raise EngineError(f"{engine} gave up on a reply ({reason!s:.40}). Run again to resume.")
     if bad := [id_ for id_ in reply if type(id_) is not int or not 0 <= id_ < vocab_size]:
@@ -83,6 +92,8 @@ def checked_reply(engine: str, reply: Sequence[int], reason: object, sampling: S
         problem = f"has {len(reply)} tokens, where at most {sampling.max_new_tokens} were asked for"
     elif not set(sampling.eos_ids).isdisjoint(reply[:-1]):
         problem = "goes on after a stop token"
+    elif logprobs is not None and (len(logprobs) != len(reply) or not all(-np.inf < x < 1e-3 for x in logprobs)):
+        problem = "lacks a log-probability for each token, as with another logprobs_mode than the default"
     else:
-        return np.array(reply, np.int64)
+        return Reply(np.array(reply, np.int64), None if logprobs is None else np.minimum(logprobs, 0, dtype=np.float32))
     raise EngineError(f"{engine} gave a reply that {problem}. Check its model, and that nothing changes a request.")

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from cachepipe.config.teacher import TeacherSettings
+from cachepipe.core.documents import Reply
 from cachepipe.core.prefixes import Ids
 from cachepipe.engines.base import TOKEN_SERVERS, EngineError, Sampling, States, checked_reply, require_echo
 from cachepipe.engines.connection import Answer, Connection, RefusedError, wait_for_answer
@@ -167,7 +168,7 @@ class Server:
         """Request the `top_k` likeliest tokens after each token but the last. A row may also list the actual token."""
         return self._start(partial(self._vllm_logprobs if self.kind == "vllm" else self._sglang_logprobs, texts, top_k))
 
-    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Ids]:
+    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Reply]:
         return self._start(partial(self._vllm_reply if self.kind == "vllm" else self._sglang_reply, prompt, sampling))
 
     def close(self) -> None:
@@ -238,10 +239,12 @@ class Server:
             self._require_top_k(capture, choice["prompt_logprobs"][1:], top_k)
         return captures
 
-    def _vllm_reply(self, prompt: Ids, sampling: Sampling) -> Ids:
+    def _vllm_reply(self, prompt: Ids, sampling: Sampling) -> Reply:
         rules = _rules(sampling) | {"max_tokens": sampling.max_new_tokens, "seed": sampling.seed}
         if sampling.constraint:
             rules["structured_outputs"] = sampling.structured_outputs()
+        if sampling.logprobs:
+            rules["logprobs"] = 0
         if not self._shares_prefixes:
             rules["cache_salt"] = secrets.token_hex(16)
         try:
@@ -251,7 +254,8 @@ class Server:
                 raise InputError(f"{self.name} is a pooling server, and cannot sample. Start a plain one.") from None
             raise
         require_echo(self.name, prompt, choice["prompt_token_ids"])
-        return checked_reply(self.name, choice["token_ids"], choice["finish_reason"], sampling, self._vocab_size)
+        logprobs, reason = (choice.get("logprobs") or {}).get("token_logprobs"), choice["finish_reason"]
+        return checked_reply(self.name, choice["token_ids"], logprobs, reason, sampling, self._vocab_size)
 
     def _completions(self, prompts: list[list[int]], **options: Any) -> list[dict[str, Any]]:
         body = {"model": self._model, "prompt": prompts, "add_special_tokens": False, "return_token_ids": True}
@@ -273,15 +277,17 @@ class Server:
             self._require_top_k(captures[-1], [{item[1] for item in row} for row in rows], top_k)
         return captures
 
-    def _sglang_reply(self, prompt: Ids, sampling: Sampling) -> Ids:
+    def _sglang_reply(self, prompt: Ids, sampling: Sampling) -> Reply:
         if sampling.constraint:
             raise InputError(f"{self.name} is SGLang. For constrained replies from it, set teacher.text_only = true.")
         rules = _rules(sampling) | {"max_new_tokens": sampling.max_new_tokens, "sampling_seed": sampling.seed}
-        answer = self._json("/generate", {"input_ids": prompt.tolist(), "sampling_params": rules} | self._adapter)
+        body = {"input_ids": prompt.tolist(), "sampling_params": rules} | self._adapter
+        answer = self._json("/generate", body | ({"return_logprob": True} if sampling.logprobs else {}))
         if (ran := answer["meta_info"]["prompt_tokens"]) != len(prompt):
             raise EngineError(f"{self.name} was sent {len(prompt)} tokens, and ran {ran}. Check its flags.")
         reason = answer["meta_info"]["finish_reason"]["type"]
-        return checked_reply(self.name, answer["output_ids"], reason, sampling, self._vocab_size)
+        logprobs = [item[0] for item in answer["meta_info"].get("output_token_logprobs") or ()] or None
+        return checked_reply(self.name, answer["output_ids"], logprobs, reason, sampling, self._vocab_size)
 
     def _require_top_k(self, capture: Capture, listed: Sequence[Sized], top_k: int) -> None:
         """Require that each position lists `top_k` different tokens of this model, with at most all of the mass."""

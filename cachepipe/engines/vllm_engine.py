@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from cachepipe.config.teacher import TeacherSettings
+from cachepipe.core.documents import Reply
 from cachepipe.core.prefixes import Ids
 from cachepipe.engines import vllm_taps
 from cachepipe.engines.base import EngineError, Sampling, States, checked_reply, require_echo
@@ -104,7 +105,7 @@ class VllmEngine:
         pending = [self._submit(text, options, salt) for text in texts]
         return lambda: [States(each.outputs.data, each.num_cached_tokens) for each in (wait() for wait in pending)]
 
-    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Ids]:
+    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Reply]:
         structured = sampling.structured_outputs()
         options = self._vllm.SamplingParams(
             structured_outputs=self._vllm.sampling_params.StructuredOutputsParams(**structured) if structured else None,
@@ -113,16 +114,20 @@ class VllmEngine:
             max_tokens=sampling.max_new_tokens,
             stop_token_ids=list(sampling.eos_ids),
             seed=sampling.seed,
+            logprobs=0 if sampling.logprobs else None,
             detokenize=False,
             output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
         )
         wait = self._submit(prompt, options)
 
-        def ids() -> Ids:
+        def result() -> Reply:
             (output,) = wait().outputs
-            return checked_reply(self.name, output.token_ids, output.finish_reason, sampling, self._vocab_size)
+            ids, logprobs = output.token_ids, None
+            if sampling.logprobs:
+                logprobs = [listed[id_].logprob for listed, id_ in zip(output.logprobs, ids, strict=True)]
+            return checked_reply(self.name, ids, logprobs, output.finish_reason, sampling, self._vocab_size)
 
-        return ids
+        return result
 
     def close(self) -> None:
         atexit.unregister(self.close)

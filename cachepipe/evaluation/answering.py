@@ -117,6 +117,6 @@ def _generate(recipe: Recipe, model: _Answerer, questions: Sequence[Question]) -
     ):
         size = _BATCHES_PER_REQUEST * replier.batch_size + replier.ahead
         for start in range(0, len(questions), size):
-            written += replier.start(questions[start : start + size])()
+            written += [reply.ids for reply in replier.start(questions[start : start + size])()]
             bar.update(len(written) - start)
         return written, replier.eos_ids

@@ -24,7 +24,7 @@ from cachepipe.results.models import Comparison, EvalResult
 from cachepipe.student.build import Student, StudentSpec, load_for_inference, student_source
 from cachepipe.student.clusters import Clusters
 from cachepipe.student.loss_spec import LossSpec, resolve_cached_loss
-from cachepipe.student.metrics import SUMS, approximation, withheld
+from cachepipe.student.metrics import SUMS, approximation, kinds_for_student, withheld
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.tokenizer import checked_tokenizer
 from cachepipe.training.data.collate import default_micro_batch_tokens, out_of_memory_message
@@ -75,6 +75,7 @@ class _Scores:
     clusters: Clusters
     sources: list[str]  # each document's source, if requested
     worst: WorstDocuments
+    target_kinds: list[str]  # of the cache, as they count for this student
 
 
 def evaluate_students(recipe: Recipe, options: EvalOptions) -> EvalResult | Comparison:
@@ -184,8 +185,10 @@ def _score(
     if not len(order):
         raise InputError("loss.skip_first leaves no token to evaluate. Lower it.")
     cached = np.frombuffer(from_cache).reshape(table.shape) if from_cache else None
+    kinds = [job.ledger.plan.identity.target_kind]
     if (of_cache := cached if teacher else table) is not None:
-        of_cache[:, [SUMS.index(name) for name in withheld([job.ledger.plan.identity.target_kind])]] = np.nan
+        kinds = kinds_for_student(kinds, column(of_cache, "others_tokens").sum())
+        of_cache[:, [SUMS.index(name) for name in withheld(kinds)]] = np.nan
     return _Scores(
         spec.source.name,
         table[order],
@@ -193,18 +196,20 @@ def _score(
         clustering.clusters()[np.array(numbers)[order]],
         [sources[index] for index in order] if with_sources else [],
         worst,
+        kinds,
     )
 
 
 def _results(scores: Sequence[_Scores], job: _EvalJob) -> Iterator[EvalResult]:
     """Yield each student's result. The parts that were not requested stay unset, so `--json` leaves them out."""
-    sums, clusters, kinds = [each.sums for each in scores], scores[0].clusters, [job.ledger.plan.identity.target_kind]
+    sums, clusters = [each.sums for each in scores], scores[0].clusters
     cached = [each.from_cache for each in scores if each.from_cache is not None]
     from_cache = side_by_side(cached, clusters) if cached else []
     by = job.group_by
     groups = breakdown(sums, clusters, scores[0].sources, by, job.metric, job.options.max_groups) if by else None
     for number, metrics in enumerate(side_by_side(sums, clusters)):
         optional: dict[str, Any] = {}
+        kinds = scores[number].target_kinds
         if job.is_live:
             optional["from_cache"] = from_cache[number].model_copy(update=approximation(kinds)) if cached else None
         if groups:

@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from cachepipe.cache.format.records import CONTEXT_CODEC
 from cachepipe.config.recipe import Recipe
 from cachepipe.core.lineage import Lineage
 from cachepipe.exports.formats import FORMATS, Transformers
@@ -76,7 +75,7 @@ def model_card(run: Run, lineage: Lineage, name: str, result: ExportResult, *, h
 
 def _learned_context(run: Run) -> bool:
     if run.record.command == "rounds":
-        return bool(run.record.identity["caches"].get("tokens_codec") == CONTEXT_CODEC)
+        return "+context" in run.record.identity["caches"].get("tokens_codec", "")
     return run.provenance.learned_context
 
 

@@ -9,14 +9,14 @@ Plain fine-tuning needs the same three matrix products. Exact targets add a four
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from cachepipe.core.divergences import DIVERGENCES
+from cachepipe.core.divergences import DIVERGENCES, OWN_SAMPLE
 from cachepipe.core.targets import ExactTargets, LMHead, SparseTargets, Targets
 from cachepipe.core.tensors import at_least_fp32, autocast_dtype, block_rows, chunk_rows, logits_buffer
 from cachepipe.errors import InputError
@@ -27,7 +27,11 @@ ByTeacher = dict[ExactTargets, Tensor]
 
 @dataclass(frozen=True)
 class Term:
-    """One term of a loss: a divergence from targets at their temperature, or cross-entropy on token ids [N]."""
+    """One term of a loss: a divergence from targets at their temperature, or cross-entropy on token ids [N].
+
+    With `own`, reverse KL is unbiased on sampled targets. On token ids, `own` makes the term a measurement without a
+    gradient: the absolute difference between the student's log-probabilities and those that it sampled with.
+    """
 
     targets: Targets | Tensor
     weight: float = 1.0
@@ -35,6 +39,7 @@ class Term:
     beta: float = 0.5  # the teacher's share of the mixture, in JSD and skew KL
     control_variate: bool = False  # for forward KL on a sample: see `sampled.py`
     tail_weight: float = 1.0  # needs the control variate; changes the gradient but not the loss value
+    own: sampled.OwnTokens | None = None
 
     def __post_init__(self) -> None:
         if self.divergence not in DIVERGENCES:
@@ -48,7 +53,7 @@ class Term:
     def is_cross_entropy(self) -> bool:
         """Whether the gradient is that of a weighted cross-entropy, as for token ids and sampled estimates."""
         if isinstance(self.targets, SparseTargets) and self.targets.tail == "sample":
-            content = "bare sample" if self.targets.log_counts is None else "sample"
+            content = "bare sample" if self.targets.log_counts is None else OWN_SAMPLE if self.own else "sample"
             return content in DIVERGENCES[self.divergence].unbiased_on
         return isinstance(self.targets, Tensor)
 
@@ -175,23 +180,13 @@ class ChunkedLoss:
     def _cross_entropy_pass_(self, logits: Tensor, indices: list[int], rows: slice) -> None:
         """Compute several cross-entropy terms with one softmax."""
         terms = [self.terms[index] for index in indices]
-        targets = [term.targets[rows] for term in terms]
-        ids = [each[:, None] if isinstance(each, Tensor) else cast(SparseTargets, each).ids.long() for each in targets]
+        parts = [_on_listed_tokens(term, rows) for term in terms]
+        ids = [each for each, _ in parts]
 
         def weigh(logprobs: Tensor) -> Tensor | None:
             by_term, weights = logprobs.split([each.shape[1] for each in ids], 1), []
-            for index, term, listed, picked in zip(indices, terms, targets, by_term, strict=True):
-                if isinstance(listed, SparseTargets):
-                    losses, signed = sampled.estimate(
-                        listed,
-                        picked,
-                        term.divergence,
-                        term.beta,
-                        control_variate=term.control_variate,
-                        tail_weight=term.tail_weight,
-                    )
-                else:
-                    losses, signed = -picked, torch.ones_like(picked)
+            for index, term, (_, estimate), picked in zip(indices, terms, parts, by_term, strict=True):
+                losses, signed = estimate(picked)
                 self._add_losses(index, rows, losses)
                 weights.append(signed * (self._gradient_weight(term) or 0.0))
             return torch.cat(weights, 1) if self.wants_gradient else None
@@ -236,6 +231,24 @@ class ChunkedLoss:
                 assert isinstance(term.targets, Tensor)
                 wanted = term.targets[rows]
             self.row_agreement[index, rows] = best == wanted
+
+
+def _on_listed_tokens(term: Term, rows: slice) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+    """Return the ids [N, W] that a cross-entropy term reads, and a function of the student's log-probabilities there.
+
+    The function returns each row's loss, and the signed weights [N, W] of the gradient.
+    """
+    targets, own = term.targets[rows], term.own and term.own.of_rows(rows)
+    if isinstance(targets, Tensor):
+        if own:
+            return targets[:, None], lambda picked: ((picked - own.logprobs[:, None]).abs(), torch.zeros_like(picked))
+        return targets[:, None], lambda picked: (-picked, torch.ones_like(picked))
+    assert isinstance(targets, SparseTargets)
+    if own and term.divergence == "reverse_kl":
+        return torch.cat([targets.ids, own.ids[:, None]], 1), partial(sampled.estimate_reverse_kl, targets, own)
+    return targets.ids.long(), lambda picked: sampled.estimate(
+        targets, picked, term.divergence, term.beta, control_variate=term.control_variate, tail_weight=term.tail_weight
+    )
 
 
 def _passes(terms: Sequence[Term]) -> list[list[int]]:

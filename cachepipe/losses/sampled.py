@@ -5,13 +5,27 @@ Each estimate comes with signed weights w' on the same tokens, such that its gra
 """
 
 import math
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from cachepipe.core.divergences import DIVERGENCES
 from cachepipe.core.targets import SparseTargets
 
 RATIO_CAP = 12.0  # with a cap of 4, a student improves less over five epochs
+IMPORTANCE_CAP = 10.0
+_LARGEST_BASELINE = 20.0  # nats; it keeps a row without a tail finite
+
+
+class OwnTokens(NamedTuple):
+    """The token [N] that the student sampled in each row, and the log-probability [N] that it had at the time."""
+
+    ids: Tensor
+    logprobs: Tensor
+
+    def of_rows(self, rows: slice) -> "OwnTokens":
+        return OwnTokens(self.ids[rows], self.logprobs[rows])
 
 
 def estimate(
@@ -40,6 +54,46 @@ def estimate(
     assert per_weight
     parts, logprob_grads = per_weight(log_ratios, beta)
     return (weights * parts).sum(1), -weights * logprob_grads
+
+
+def estimate_reverse_kl(targets: SparseTargets, own: OwnTokens, student_logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's KL(q, p) [N] and its w' [N, W + 1]. `student_logprobs` are at `targets.ids`, then `own.ids`.
+
+    For any baseline b, and with f = log r - b:
+
+        KL(q, p) = b + sum(q f),    and its gradient is sum(q f grad log q)
+
+    The sum over the top tokens is exact. The baseline log(Q / m), for the student's and the teacher's tail masses,
+    centres f on the tail. Two samples estimate the tail's sum, weighted by the balance heuristic of multiple importance
+    sampling (Veach and Guibas 1995). Let c be a token's expected count among the teacher's draws, and h = q / (q + c).
+
+        each of the teacher's draws adds   h f,              whose expectation is sum(q (1 - h) f)
+        the student's own token adds       h f q / q_old,    whose expectation is sum(q h f)
+
+    So the draws cover the tokens that the teacher finds plausible, and the student's token covers those that only the
+    student does. The ratio corrects for a student that has changed since it sampled with probability q_old. The only
+    bias comes from clipping h q / q_old at `IMPORTANCE_CAP`.
+    """
+    assert targets.log_counts is not None and targets.label_logprobs is not None
+    log_weights, log_tail_mass = targets.log_weights.to(student_logprobs.dtype), targets.log_tail_mass[:, None]
+    listed_logprobs, own_logprobs = student_logprobs.split([log_weights.shape[1], 1], 1)
+    in_top = targets.in_top()
+    is_draw = ~in_top & log_weights.isfinite()
+    top_probs, draws = listed_logprobs.exp() * in_top, is_draw.sum(1, keepdim=True)
+    student_mass = (1 - top_probs.sum(1, keepdim=True)).clamp(min=1e-6)  # smaller values are rounding error
+    baseline = (student_mass.log() - log_tail_mass).clamp(-_LARGEST_BASELINE, _LARGEST_BASELINE)
+
+    label_logprobs = targets.label_logprobs[:, None]
+    own_log_counts = (label_logprobs + draws.log() - log_tail_mass).where(draws > 0, -math.inf)
+    own_log_shares = torch.nn.functional.logsigmoid(own_logprobs - own_log_counts)
+    importance = (own_log_shares + own_logprobs - own.logprobs[:, None]).clamp(max=math.log(IMPORTANCE_CAP)).exp()
+    is_own_in_top = ((targets.ids == own.ids[:, None]) & in_top).any(1, keepdim=True)
+
+    draw_shares = (listed_logprobs - targets.log_counts).sigmoid() * is_draw
+    shares = torch.cat([top_probs + draw_shares, importance * ~is_own_in_top], 1)
+    log_ratios = student_logprobs - torch.cat([log_weights + targets.log_counts, label_logprobs], 1)
+    parts = (shares * (log_ratios - baseline)).where(shares != 0, 0)
+    return baseline[:, 0] + parts.sum(1), -parts
 
 
 def _with_control_variate(

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from cachepipe.config.training import SampleSettings
+from cachepipe.core.documents import Reply
 from cachepipe.core.grammar import Cursor, Grammar, apply_masks_
 from cachepipe.core.prefixes import Ids
 from cachepipe.core.tensors import move, seeded_uniforms
@@ -48,8 +50,8 @@ def generate(
     vocab_size: int,
     kept: PrefixCache | None = None,
     grammars: Sequence[Grammar | None] = (),
-) -> list[Ids]:
-    """Sample a reply to each prompt, and return the replies' token ids in the order of `prompts`.
+) -> list[Reply]:
+    """Sample a reply to each prompt, and return the replies in the order of `prompts`.
 
     A reply ends after one of `eos_ids`, after `settings.max_new_tokens` tokens if that is set, or when the prompt and
     reply together reach `max_length`, which may be given per prompt. The EOS token is included. Only ids below
@@ -62,6 +64,7 @@ def generate(
     rooms = np.subtract(max_length, starts).tolist()
     ends = [start + settings.longest_reply(room) for start, room in zip(starts, rooms, strict=True)]
     texts, widest = list(prompts), backbone.widest_batch()
+    logprobs = [np.zeros(0, np.float32) for _ in prompts]
     size = batch_size(backbone, settings)  # halved after running out of memory, for this call only
     # A stack of groups of unfinished texts. A batch is always taken from a single group.
     groups = [sorted((index for index, room in enumerate(rooms) if room > 0), key=starts.__getitem__)]
@@ -89,14 +92,16 @@ def generate(
                 groups.append(waiting)
                 continue
             paused = []
-            for index, row, limit in zip(batch, padded, limits, strict=True):
+            for index, row, row_logprobs, limit in zip(batch, padded, sampler.logprobs(), limits, strict=True):
                 # Truncate after the first EOS. Padding cannot be stripped by its id, which may also be a real token.
                 eos_positions = np.flatnonzero(np.isin(row[:limit], eos_ids))
-                texts[index] = np.append(texts[index], row[: eos_positions[0] + 1 if len(eos_positions) else limit])
+                new = slice(eos_positions[0] + 1 if len(eos_positions) else limit)
+                texts[index] = np.append(texts[index], row[new])
+                logprobs[index] = np.append(logprobs[index], row_logprobs[new])
                 if not len(eos_positions) and len(texts[index]) < ends[index]:
                     paused.append(index)
             groups += [[index for index in waiting if index not in drawn], paused]
-    return [text[start:] for text, start in zip(texts, starts, strict=True)]
+    return [Reply(text[start:], own) for text, start, own in zip(texts, starts, logprobs, strict=True)]
 
 
 def batch_size(backbone: Backbone, settings: SampleSettings) -> int:
@@ -131,6 +136,11 @@ class _SeededSampler(LogitsProcessor):
         self._uniforms, self._vocab_size = iter(uniforms.T), vocab_size
         self._temperature, self._top_p = settings.temperature, settings.top_p
         self.finite = torch.ones((), dtype=torch.bool, device=uniforms.device)
+        self._probs: list[Tensor] = []  # for each step, those of the chosen tokens [batch, 1]
+
+    def logprobs(self) -> NDArray[np.float32]:
+        """Return the log-probability [batch, steps] with which each token was drawn."""
+        return torch.cat(self._probs, 1).log().float().cpu().numpy()
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         return torch.full_like(scores, -torch.inf).scatter_(1, self.draw(scores), 0)
@@ -149,9 +159,10 @@ class _SeededSampler(LogitsProcessor):
                 probs = probs.scatter(1, ids, falling * (falling.cumsum(1) - falling < self._top_p))
             cdf = probs.cumsum(1)
             chosen = torch.searchsorted(cdf, next(self._uniforms)[:, None] * cdf[:, -1:], right=True)
+            self._probs.append(probs.gather(1, chosen.clamp_(max=logits.shape[1] - 1)) / cdf[:, -1:])
         else:
             chosen = logits.argmax(1, keepdim=True)
-        chosen.clamp_(max=logits.shape[1] - 1)
+            self._probs.append(torch.ones_like(chosen, dtype=torch.float32))
         for cursor, token in zip(self._cursors, chosen[:, 0].tolist() if self._cursors else (), strict=True):
             if cursor:
                 cursor.advance(token)

@@ -5,7 +5,7 @@ import math
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from cachepipe.cache.writing.writer import Writer
 from cachepipe.config.data import DataSettings
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import TrainSettings
-from cachepipe.core.documents import Split, Tokenized
+from cachepipe.core.documents import Policy, Reply, Split, Tokenized
 from cachepipe.core.shuffling import permutation
 from cachepipe.data import Corpus, Renderer, Splitter, TeacherContext, make_renderer
 from cachepipe.errors import InputError
@@ -194,7 +194,8 @@ class OnPolicyLoader:
     def _fresh_cache(self) -> Ledger:
         folder = self._spec.scratch
         shutil.rmtree(folder, ignore_errors=True)
-        plan = new_plan(self._spec.identity, unit_rows=self._settings.prompts, units=None, order_seed=None)
+        identity = self._spec.identity.storing(context=self._spec.identity.has_context, policies=True)
+        plan = new_plan(identity, unit_rows=self._settings.prompts, units=None, order_seed=None)
         ledger = adopt_plan(open_store(str(folder), self._spec.recipe.storage), plan)
         store_assets(ledger, self._spec.tokenizer, self._scorer)
         return ledger
@@ -238,11 +239,17 @@ class OnPolicyLoader:
                 vocab_size=spec.identity.targets.vocab_size,
             )
         self._replies += len(replies)
-        self._cut_replies += sum(reply[-1] not in eos_ids for reply in replies)
+        self._cut_replies += sum(reply.ids[-1] not in eos_ids for reply in replies)
         if self._cut_replies > 10 * self._cut_at_warning:  # warn at the first, and then at each tenfold increase
             self._cut_at_warning = cut = self._cut_replies
             warn_of_cut_replies(cut, self._replies, spec.recipe.sample, spec.data.max_length, by_engine=False)
-        return [prompt.followed_by(reply) for (_, prompt), reply in zip(prompts, replies, strict=True)]
+        return [self._answered(prompt, reply) for (_, prompt), reply in zip(prompts, replies, strict=True)]
+
+    def _answered(self, prompt: Tokenized, reply: Reply) -> Tokenized:
+        document = prompt.followed_by(reply.ids)
+        if reply.logprobs is None or not self._spec.recipe.sample.is_unaltered:
+            return document
+        return replace(document, policy=Policy(self._objective.student.spec.id, reply.logprobs))
 
     def _reply_room(self, prompt: Tokenized) -> int:
         """Return how many tokens fit after a prompt, within the limits of the data and of a scoring engine."""

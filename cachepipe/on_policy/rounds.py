@@ -104,9 +104,10 @@ def _trainee(run: RunSetup, spec: RoundsSpec, teacher_files: ModelSource, studen
     borrows_tokenizer = recipe.student.random_init and not student.has_tokenizer()
     tokenizer = (teacher_files if borrows_tokenizer else student).tokenizer()
     check_vocabulary(student, tokenizer, spec.tokenizer.get_vocab(), identity.targets.vocab_size)
+    own = [_CACHE_NAME] if recipe.sample.is_unaltered and not settings.fixed_share else []
     if run.may_start_over:
-        refuse_loose_bounds([identity], [_CACHE_NAME], recipe.loss)
-    (loss_spec,) = resolve_loss([identity], [_CACHE_NAME], recipe.loss)
+        refuse_loose_bounds([identity], [_CACHE_NAME], recipe.loss, own)
+    (loss_spec,) = resolve_loss([identity], [_CACHE_NAME], recipe.loss, own=own)
     warn_of_no_control_variate([identity], recipe.loss)
     # The student's own replies get no cross-entropy.
     ce_weights = [0.0] * (settings.fixed_share < 1) + [loss_spec.ce_weight] * (settings.fixed_share > 0)
@@ -115,7 +116,8 @@ def _trainee(run: RunSetup, spec: RoundsSpec, teacher_files: ModelSource, studen
     documents = [row.documents[0] for row in first_rows]
     chats = ChatFormat(spec.tokenizer, spec.data.template_kwargs, documents, may_hold_chats=False)
     origins = Origins(teachers=Origins.of([identity]).teachers, sources=[source.name for source in spec.corpus.sources])
-    trained = with_lineage(student_spec(recipe, student, tokenizer, [chats]), origins)
+    trained = student_spec(recipe, student, tokenizer, [chats])
+    trained = with_lineage(trained, origins, trained.id)
     best_metric, build_loader = trained_metric(ce_weights, recipe.loss), partial(OnPolicyLoader, spec)
     trainee = student_trainee(trained, [loss_spec], recipe.loss, best_metric, build_loader)
     return replace(trainee, eval_steps=settings.steps * settings.eval_prompts / settings.prompts)

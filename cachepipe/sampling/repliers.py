@@ -15,6 +15,7 @@ from cachepipe.cache.format.records import json_checksum
 from cachepipe.config.models import ModelSettings
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import SampleSettings
+from cachepipe.core.documents import Reply
 from cachepipe.core.grammar import Grammar
 from cachepipe.core.prefixes import Ids
 from cachepipe.engines.base import Engine, Sampling
@@ -43,6 +44,7 @@ class Question(NamedTuple):
     seed: tuple[int, ...]
     source: str
     grammar: Grammar | None = None
+    needs_logprobs: bool = False
 
 
 class Replier(Protocol):
@@ -59,7 +61,7 @@ class Replier(Protocol):
     def ahead(self) -> int:
         """The number of further replies to queue while waiting for the current ones."""
 
-    def start(self, questions: Sequence[Question]) -> Callable[[], list[Ids]]:
+    def start(self, questions: Sequence[Question]) -> Callable[[], list[Reply]]:
         """Request replies. Returns a function that waits for them, and returns them in order."""
 
     def close(self) -> None: ...
@@ -129,7 +131,7 @@ class TransformersReplier:
     def batch_size(self) -> int:
         return batch_size(self.backbone, self.settings)
 
-    def start(self, questions: Sequence[Question]) -> Callable[[], list[Ids]]:
+    def start(self, questions: Sequence[Question]) -> Callable[[], list[Reply]]:
         return partial(
             generate,
             self.backbone,
@@ -159,7 +161,7 @@ class EngineReplier:
     def batch_size(self) -> int:
         return self.settings.batch_size or CPU_BATCH_SIZE
 
-    def start(self, questions: Sequence[Question]) -> Callable[[], list[Ids]]:
+    def start(self, questions: Sequence[Question]) -> Callable[[], list[Reply]]:
         try:
             pending = [self.engine.reply(each.prompt, self._sampling(each)) for each in questions]
         except InputError as error:  # raised later, so that the earlier replies are saved first
@@ -182,12 +184,14 @@ class EngineReplier:
             )
         seed, grammar = int(json_checksum(question.seed)[:15], 16), question.grammar
         constraint = grammar.constraint if grammar else None
-        return Sampling(settings.temperature, settings.top_p, tokens, self.eos_ids, seed, constraint)
+        return Sampling(
+            settings.temperature, settings.top_p, tokens, self.eos_ids, seed, constraint, question.needs_logprobs
+        )
 
-    def _known(self, reply: Ids) -> Ids:
+    def _known(self, reply: Reply) -> Reply:
         """Truncate a reply at the first id beyond the vocabulary. An engine may sample the lm_head's padding rows."""
-        return reply[: np.append(reply >= self.vocab_size, True).argmax()]
+        return reply.first(int(np.append(reply.ids >= self.vocab_size, True).argmax()))
 
 
-def _raise(error: Exception) -> list[Ids]:
+def _raise(error: Exception) -> list[Reply]:
     raise error

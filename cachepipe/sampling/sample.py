@@ -17,12 +17,12 @@ from cachepipe.cache.row_warnings import cure_of, warn_of_rows
 from cachepipe.config.data import DataSettings
 from cachepipe.config.migrate import migrate_identity
 from cachepipe.config.recipe import Recipe, required
-from cachepipe.core.documents import Tokenized
-from cachepipe.core.prefixes import Ids
+from cachepipe.core.documents import Policy, Reply, Tokenized
 from cachepipe.data import (
     BROKEN_REPLY,
     CONSTRAINT,
     OWN_FIELDS,
+    POLICY,
     Chat,
     Content,
     Corpus,
@@ -34,6 +34,7 @@ from cachepipe.data import (
     chat_fields,
     make_renderer,
     open_corpus,
+    policy_field,
     read_teacher_context,
 )
 from cachepipe.engines.chat_server import ChatServer
@@ -50,11 +51,12 @@ from cachepipe.sampling.lines import Chunk, Line, fields_of_row
 from cachepipe.sampling.prompt_checks import warn_of_cut_replies, warn_of_prompts, with_begun_reply_limit
 from cachepipe.sampling.repliers import Question, Replier, rope_factors, start_replier
 from cachepipe.sampling.text_replies import REQUESTS, TextJob, gives_only_text
-from cachepipe.student.build import student_source
+from cachepipe.student.build import student_id, student_source
 
 log = logging.getLogger(__name__)
 _BATCHES_PER_SAVE = 4
 _ROPE_KEY = "longrope_factors"
+_POLICY_KEY = "records_policy"
 _TEXT_KEY = "chat_endpoint_model"
 _MOST_BROKEN = 16  # with this many replies that break the constraint and no good one, the server is ignoring it
 _REPLY_FAULTS = {BROKEN_REPLY, "failed_response", "no_reply"}
@@ -149,6 +151,7 @@ class _TokenJob:
     tokenizer: Any
     renderer: Renderer
     data: DataSettings  # with a `max_length` that fits the model
+    student_id: str | None  # if each line records its policy
 
 
 def sample(recipe: Recipe, role: Literal["student", "teacher"] = "student") -> SampleResult:
@@ -208,7 +211,11 @@ def _sample_tokens(recipe: Recipe, source: ModelSource, output: SampleOutput, be
         **_model_record(recipe, source),
         **_rope_record(recipe, source, begun, is_done=output.path.exists()),
     }
-    job = _TokenJob(replace(plan, identity=identity), tokenizer, renderer, data)
+    own_id = None
+    # A file that was begun without policies goes on without them.
+    if source.role == "student" and recipe.sample.is_unaltered and (_POLICY_KEY in begun or not begun):
+        identity[_POLICY_KEY], own_id = True, student_id(source, recipe.student, recipe.train.seed)
+    job = _TokenJob(replace(plan, identity=identity), tokenizer, renderer, data, own_id)
     warn = partial(_warn_of_truncation, job)
     result = output.finished(identity)
     checked_rows = warn_of_prompts(plan.corpus, renderer, max_new_tokens=recipe.sample.max_new_tokens)
@@ -324,7 +331,7 @@ def _ask(job: _TokenJob, replier: Replier, start: int) -> Iterator[Chunk]:
     grammars = PromptGrammars(job.plan.rule, job.tokenizer, job.data, replier.eos_ids)
     size = max(1, _BATCHES_PER_SAVE * replier.batch_size // settings.samples)
 
-    def lines(asked: list[tuple[Row, Tokenized]], replies: Callable[[], list[Ids]]) -> list[Line | str]:
+    def lines(asked: list[tuple[Row, Tokenized]], replies: Callable[[], list[Reply]]) -> list[Line | str]:
         return [_line(job, *each, reply, replier.eos_ids) for each, reply in zip(asked, replies(), strict=True)]
 
     while rows := job.plan.corpus.read(start, start + size):
@@ -338,16 +345,17 @@ def _ask(job: _TokenJob, replier: Replier, start: int) -> Iterator[Chunk]:
             max_length = len(shown) + renderer.reply_room(prompt)
             for repeat in range(settings.samples):
                 asked.append((row, replace(prompt, grammar=grammar)))
-                questions.append(Question(shown, max_length, (settings.seed, number, repeat), prompt.source, grammar))
+                seed = settings.seed, number, repeat
+                questions.append(Question(shown, max_length, seed, prompt.source, grammar, bool(job.student_id)))
         yield Chunk(
             len(rows), dropped, renderer.unread(rows), len(asked), partial(lines, asked, replier.start(questions))
         )
         start += len(rows)
 
 
-def _line(job: _TokenJob, row: Row, prompt: Tokenized, reply: Ids, eos_ids: Sequence[int]) -> Line | str:
+def _line(job: _TokenJob, row: Row, prompt: Tokenized, written: Reply, eos_ids: Sequence[int]) -> Line | str:
     """Return a reply's line, or the reason to drop the reply."""
-    if not len(reply):
+    if not len(reply := written.ids):
         return "no_reply"
     if prompt.grammar and not prompt.grammar.admits(reply):
         return BROKEN_REPLY
@@ -359,6 +367,8 @@ def _line(job: _TokenJob, row: Row, prompt: Tokenized, reply: Ids, eos_ids: Sequ
         fields["written_with_context"] = True
     if prompt.grammar:
         fields[CONSTRAINT] = prompt.grammar.constraint.to_json()
+    if job.student_id and written.logprobs is not None:
+        fields[POLICY] = policy_field(Policy(job.student_id, written.logprobs))
     fields |= fields_of_row(row, job.data.teacher_context_field)
     return Line(fields, len(document.input_ids), len(reply), is_finished)
 

@@ -3,15 +3,18 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from cachepipe.config.models import LoraSettings, ModelSettings, StudentSettings
+from cachepipe.cache.format.records import json_checksum
+from cachepipe.config.models import WEIGHT_CHANGES, LoraSettings, ModelSettings, StudentSettings
 from cachepipe.config.recipe import required
 from cachepipe.config.storage import StorageSettings
 from cachepipe.core.lineage import Lineage
 from cachepipe.errors import InputError
+from cachepipe.models.cards import lineage_of
 from cachepipe.models.devices import compute_dtype
 from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.introspection import blocks, text_parameters
@@ -44,6 +47,11 @@ class StudentSpec:
         """Whether to use our fused kernels. `torch.compile` does its own fusing."""
         return self.settings.fused_blocks and not self.compiled
 
+    @cached_property
+    def id(self) -> str:
+        """The `student_id`. That of a student in training is fixed when the run is prepared."""
+        return (self.lineage and self.lineage.student_id) or student_id(self.source, self.settings, self.seed)
+
 
 @dataclass(frozen=True)
 class Adapter:
@@ -66,6 +74,14 @@ def student_source(settings: StudentSettings, storage: StorageSettings) -> Model
     return ModelSource(
         required(settings.model, "--student", "student.model"), "student", settings, storage.index_folder
     )
+
+
+def student_id(source: ModelSource, settings: StudentSettings, seed: int) -> str:
+    """Identify a student by the weights from which its training began. Its trained and exported models share the id."""
+    changes = {key: value for key, value in settings.changes().items() if key in WEIGHT_CHANGES}
+    if not changes and (inherited := lineage_of(source).student_id):
+        return inherited
+    return json_checksum([source.fingerprint, changes, seed if settings.random_init else None])[:16]
 
 
 @releasing_memory()

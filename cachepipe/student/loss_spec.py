@@ -9,10 +9,11 @@ from cachepipe.cache.format.records import Identity
 from cachepipe.cache.ledger import Ledger
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import LossSettings
-from cachepipe.core.divergences import DIVERGENCES
+from cachepipe.core.divergences import DIVERGENCES, OWN_SAMPLE
 from cachepipe.core.targets import Targets
 from cachepipe.errors import InputError
 from cachepipe.losses.chunked import Term
+from cachepipe.losses.sampled import OwnTokens
 from cachepipe.training.data.caches import Schedule
 from cachepipe.training.job import with_defaults
 
@@ -21,6 +22,13 @@ LARGE_TOP_K = 224
 _SEVERAL_PASSES = 2.5
 _REPEATED_TAIL_WEIGHT = 1.5  # it helps over five epochs, and makes no difference over one
 _GAIN_IN_FIVE_PASSES = {"sample": "about 90%", "bare sample": "about 83%"}  # from docs/benchmarks.md
+_OWN_REPLIES_CURE = (
+    "Use --exact, or train only on the student's own replies, sampled at temperature 1 without top-p or a constraint"
+)
+_OTHERS_REPLIES_CURE = (
+    "Some of its replies were not sampled by this student, or by a model with the same start of training. Use --exact, "
+    "or cache only the replies that `cachepipe sample` writes with this --student"
+)
 
 
 @dataclass(frozen=True)
@@ -47,8 +55,11 @@ class LossSpec:
     target_kind: str = "none"
 
 
-def distillation_term(targets: Targets, loss: LossSettings, divergence: str, weight: float = 1.0) -> Term:
-    return Term(targets, weight, divergence, loss.teacher_share(divergence), loss.control_variate, loss.tail_weight)
+def distillation_term(
+    targets: Targets, loss: LossSettings, divergence: str, weight: float = 1.0, own: OwnTokens | None = None
+) -> Term:
+    beta = loss.teacher_share(divergence)
+    return Term(targets, weight, divergence, beta, loss.control_variate, loss.tail_weight, own)
 
 
 def resolve_loss(
@@ -56,10 +67,11 @@ def resolve_loss(
     names: Sequence[str],
     loss: LossSettings,
     join_weights: Sequence[float] | None = None,
+    own: Collection[str] = (),
 ) -> list[LossSpec]:
     """Work out the loss for each cache, and refuse settings that its targets do not allow.
 
-    `join_weights` is None where each document has one teacher.
+    `join_weights` is None where each document has one teacher. `own` names the caches that the student sampled.
     """
     pairs = [(pair.partition(":")[0].strip(), pair.rpartition(":")[2].strip()) for pair in loss.hidden]
     for layer, _ in pairs:
@@ -87,12 +99,13 @@ def resolve_loss(
                 f"{name} was captured at temperature {targets.temperature:g}, and sparse targets hold only there. "
                 f"Leave --temperature out, or cache again with --temperature {loss.temperature:g} or --exact."
             )
-        if bound := _bound(name, identity, loss.divergence):
+        if bound := _bound(name, identity, loss.divergence, is_own=name in own):
             log.warning("%s", bound)
         weight = join_weights[number] / sum(join_weights) if join_weights else 1.0
         temperature = loss.temperature or targets.temperature
         ce_weight = loss.ce_weight or 0.0
-        specs.append(LossSpec(weight, temperature, ce_weight, layer_pairs, targets.width, identity.target_kind))
+        kind = OWN_SAMPLE if name in own and identity.target_kind == "sample" else identity.target_kind
+        specs.append(LossSpec(weight, temperature, ce_weight, layer_pairs, targets.width, kind))
     return specs
 
 
@@ -149,19 +162,24 @@ def warn_of_no_control_variate(identities: Sequence[Identity], loss: LossSetting
         log.info("Targets in sparse/1 train without the control variate, which needs sparse/2.")
 
 
-def refuse_loose_bounds(identities: Sequence[Identity], names: Sequence[str], loss: LossSettings) -> None:
-    """Refuse to begin training on a divergence that sampled targets greatly underestimate."""
+def refuse_loose_bounds(
+    identities: Sequence[Identity], names: Sequence[str], loss: LossSettings, own: Collection[str] = ()
+) -> None:
+    """Refuse to begin training on a divergence that sampled targets greatly underestimate. See `resolve_loss`."""
     for identity, name in zip(identities, names, strict=True):
-        if identity.targets.kind == "sample" and (bound := _bound(name, identity, loss.divergence)):
+        if identity.targets.kind == "sample" and (bound := _bound(name, identity, loss.divergence, is_own=name in own)):
             raise InputError(bound)
 
 
-def _bound(name: str, identity: Identity, divergence: str) -> str | None:
+def _bound(name: str, identity: Identity, divergence: str, *, is_own: bool) -> str | None:
     """Return a message if these targets give only a lower bound of the divergence. Forward KL never gets one."""
     targets, unbiased_on = identity.targets, DIVERGENCES[divergence].unbiased_on
-    if targets.content in unbiased_on or divergence == "forward_kl":
+    content = OWN_SAMPLE if is_own and targets.content == "sample" else targets.content
+    if content in unbiased_on or divergence == "forward_kl":
         return None
-    cure = "A new cache with the default targets gives it without bias" if "sample" in unbiased_on else "Use --exact"
+    cure = "A new cache with the default targets gives it without bias"
+    if "sample" not in unbiased_on and not is_own:
+        cure = _OTHERS_REPLIES_CURE if identity.has_policies else _OWN_REPLIES_CURE
     cure = "Train on retokenized targets with forward KL" if identity.is_projected else cure
     if targets.kind == "bucket":
         return f"{name} has bucket targets, so {divergence} is a lower bound. {cure}."
@@ -188,8 +206,11 @@ def _check_tokens_only(name: str, loss: LossSettings, *, joined: bool, alone: bo
 
 
 def resolve_cached_loss(
-    ledgers: Sequence[Ledger], loss: LossSettings, join_weights: Sequence[float] | None = None
+    ledgers: Sequence[Ledger],
+    loss: LossSettings,
+    join_weights: Sequence[float] | None = None,
+    own: Collection[str] = (),
 ) -> list[LossSpec]:
     """Call `resolve_loss` for open caches."""
     identities, names = [ledger.plan.identity for ledger in ledgers], [ledger.store.location for ledger in ledgers]
-    return resolve_loss(identities, names, loss, join_weights)
+    return resolve_loss(identities, names, loss, join_weights, own)

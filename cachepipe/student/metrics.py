@@ -4,11 +4,12 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from cachepipe.core.divergences import DIVERGENCES
+from cachepipe.core.divergences import DIVERGENCES, OWN_SAMPLE
 
 _AGAINST_TEACHER = (*DIVERGENCES, "top1_agreement")
 PERPLEXITIES = {"perplexity": "cross_entropy", "teacher_perplexity": "teacher_cross_entropy"}
-# What an evaluation adds up over loss tokens. `distill_tokens` counts those that have a teacher's target.
+# What an evaluation adds up over loss tokens. `distill_tokens` counts those that have a teacher's target, and
+# `others_tokens` those with sparse targets that the student did not sample itself.
 SUMS = (
     *_AGAINST_TEACHER,
     "cross_entropy",
@@ -16,6 +17,7 @@ SUMS = (
     "accuracy",
     "loss",
     "distill_tokens",
+    "others_tokens",
     "loss_tokens",
 )
 
@@ -33,6 +35,11 @@ def means(sums: Mapping[str, float]) -> dict[str, float | None]:
         "teacher_perplexity": _perplexity(sums["teacher_cross_entropy"] / tokens) if has_teachers else None,
         "accuracy": sums["accuracy"] / tokens,
     }
+
+
+def kinds_for_student(target_kinds: Collection[str], others_tokens: float) -> list[str]:
+    """Return the kinds of targets as they count for a student, given the sum `others_tokens` of its evaluation."""
+    return [OWN_SAMPLE if kind == "sample" and not others_tokens else kind for kind in target_kinds]
 
 
 def approximation(target_kinds: Collection[str]) -> dict[str, Any]:

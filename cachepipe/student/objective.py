@@ -14,15 +14,17 @@ from torch import Tensor, nn
 
 from cachepipe.cache.format.states import StoredTargets
 from cachepipe.config.training import LossSettings, SampleSettings
-from cachepipe.core.divergences import DIVERGENCES
+from cachepipe.core.divergences import DIVERGENCES, OWN_SAMPLE
 from cachepipe.core.documents import Tokenized
 from cachepipe.core.prefixes import Ids
 from cachepipe.core.targets import ExactTargets, LMHead, SparseTargets, Targets
 from cachepipe.core.tensors import block_rows, chunk_rows, move
+from cachepipe.errors import InputError
 from cachepipe.kernels.blocks import expects_fused
 from cachepipe.losses.chunked import Term
 from cachepipe.losses.fused import evaluate_terms, fused_loss
 from cachepipe.losses.hidden import HiddenMatch
+from cachepipe.losses.sampled import OwnTokens
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.comparing import plain_logits
 from cachepipe.models.costs import FlopCounter, rough_activations, traced_activations
@@ -36,7 +38,7 @@ from cachepipe.student.build import Student, build_student
 from cachepipe.student.export import StudentExporter
 from cachepipe.student.guesses import ScoredTokens, add_worst
 from cachepipe.student.loss_spec import LossSpec, distillation_term
-from cachepipe.student.metrics import SUMS, approximation, means, withheld
+from cachepipe.student.metrics import SUMS, approximation, kinds_for_student, means, withheld
 from cachepipe.training.data.collate import LossGroup, MicroBatch, PrefixGrouping
 from cachepipe.training.objective import TOKENS, Costs, Footprint, Objective
 from cachepipe.training.run_folder.metrics import add_up
@@ -109,15 +111,23 @@ class DistillObjective(Objective):
 
     def _group_sums(self, states: dict[str, Tensor], group: LossGroup) -> dict[str, Tensor]:
         """Return the summed loss of one group of loss tokens, and its parts."""
-        settings, ce_weight = self.settings, self._ce_weight(group)
+        settings, ce_weight, own = self.settings, self._ce_weight(group), self._own_tokens(group)
         terms, teacher_weights = [], []
         for teacher in group.teachers:
             spec = self.loss_specs[teacher.cache]
             if teacher.targets is not None and ce_weight < 1:
                 weight = (1 - ce_weight) * spec.weight * spec.temperature**2
                 targets = self._on_device(teacher.targets)
-                terms.append(distillation_term(targets, self.settings, settings.divergence, weight))
+                terms.append(distillation_term(targets, self.settings, settings.divergence, weight, own))
                 teacher_weights.append(spec.weight)
+                if spec.target_kind == OWN_SAMPLE and settings.divergence == "reverse_kl" and not own:
+                    raise InputError(
+                        "The growing cache now has replies that this student did not sample, so reverse KL would be "
+                        "greatly underestimated.",
+                        "Cache only this student's replies, or use --exact.",
+                    )
+        if own:
+            terms.append(Term(own.ids, 0.0, own=own))
         if ce_weight:
             terms.append(Term(move(group.labels, self.device), ce_weight))
         loss, term_sums = fused_loss(states["final"], self.backbone.lm_head(), terms)
@@ -133,12 +143,19 @@ class DistillObjective(Objective):
         parts = {  # name -> its sum, and whether these tokens have it
             settings.divergence: (divergence, bool(teacher_weights)),
             "cross_entropy": (term_sums[-1] if ce_weight else zero, bool(ce_weight)),
+            "policy_gap": (term_sums[len(teacher_weights)] if own else zero, bool(own)),
             "hidden_loss": (hidden_loss, any(self.loss_specs[each.cache].layer_pairs for each in group.teachers)),
         }
         sums = {"loss": loss + settings.hidden_weight * hidden_loss}
         for name, (total, applies) in parts.items():
             sums |= {name: total, name + TOKENS: zero + applies * len(group.labels)}
         return sums
+
+    def _own_tokens(self, group: LossGroup) -> OwnTokens | None:
+        """Return the group's loss tokens with their recorded log-probabilities, if this student sampled them all."""
+        if not (group.policy and group.policy.student_id == self.student.spec.id):
+            return None
+        return OwnTokens(move(group.labels, self.device), move(torch.from_numpy(group.policy.logprobs), self.device))
 
     def _ce_weight(self, group: LossGroup) -> float:
         """Return the share of cross-entropy. The student's own replies get none, which would only reinforce them."""
@@ -176,7 +193,8 @@ class DistillObjective(Objective):
         """Return each of `SUMS` per loss token [N]. Several teachers are averaged by their weights."""
         values = {name: torch.zeros(len(hidden), dtype=torch.float64, device=self.device) for name in SUMS}
         pairs = [(cache, name) for cache in targets for name in DIVERGENCES]
-        terms = [distillation_term(targets[cache], self.settings, name) for cache, name in pairs]
+        own = self._own_tokens(group)
+        terms = [distillation_term(targets[cache], self.settings, name, own=own) for cache, name in pairs]
         terms.append(Term(labels := move(group.labels, self.device)))
         losses, agreements = evaluate_terms(hidden, lm_head, terms)
         ce_weight = self._ce_weight(group) if self.best_metric == "loss" else 1.0
@@ -190,6 +208,7 @@ class DistillObjective(Objective):
                 values["top1_agreement"] += weight * agreements[index]
                 values["teacher_cross_entropy"] += weight * self._teacher_cross_entropy(targets[cache], labels)
         values["distill_tokens"] += bool(targets)
+        values["others_tokens"] += not own and any(isinstance(each, SparseTargets) for each in targets.values())
         values["cross_entropy"] += losses[-1]
         values["accuracy"] += agreements[-1]
         values["loss_tokens"] += 1
@@ -205,6 +224,7 @@ class DistillObjective(Objective):
 
     def eval_metrics(self, sums: dict[str, float], target_kinds: Collection[str]) -> dict[str, Any]:
         """Return means per loss token, in nats. `approximate` lists the metrics that the targets only approximate."""
+        target_kinds = kinds_for_student(target_kinds, sums["others_tokens"])
         return {
             **means(sums),
             # A run that was begun on such a divergence still ranks its models by it.
@@ -243,7 +263,7 @@ class DistillObjective(Objective):
                 eos_ids=() if in_lockstep else eos_ids,
                 vocab_size=len(tokenizer),
             )
-        return [reply[: np.append(np.isin(reply, eos_ids), True).argmax() + 1] for reply in replies]
+        return [ids[: np.append(np.isin(ids, eos_ids), True).argmax() + 1] for ids, _ in replies]
 
     def eos_ids(self, tokenizer: Any) -> list[int]:
         """Return the ids that end a reply: the student's own, this tokenizer's, and those that end a learned turn."""

@@ -72,11 +72,13 @@ class Provenance(Record):
         return self.lineage or self.origins.taught(self.student.known_lineage(is_teacher=False))
 
 
-def with_lineage(spec: StudentSpec, origins: Origins) -> StudentSpec:
+def with_lineage(spec: StudentSpec, origins: Origins, student_id: str | None = None) -> StudentSpec:
     """Give the student the lineage that its saved models will have."""
     before = lineage_of(spec.source)
     lineage = origins.taught(before.as_role("architecture") if spec.settings.random_init else before)
-    return replace(spec, lineage=lineage, learns_context=origins.had_context)
+    return replace(
+        spec, lineage=lineage.model_copy(update={"student_id": student_id}), learns_context=origins.had_context
+    )
 
 
 def _had_context(ledger: Ledger) -> bool:

@@ -17,7 +17,7 @@ from cachepipe.models.loading import ModelSource
 from cachepipe.results.training import TrainPlan, TrainResult
 from cachepipe.student.answers.in_training import answer_test
 from cachepipe.student.answers.overlap import prompt_keys
-from cachepipe.student.build import StudentSpec, build_student, student_source
+from cachepipe.student.build import StudentSpec, build_student, student_id, student_source
 from cachepipe.student.chat import ChatFormat, adopt_chat_format, cached_chat_format
 from cachepipe.student.loss_spec import (
     LossSpec,
@@ -73,12 +73,13 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
     run = prepare_run(TRAIN, recipe, loss_defaults, dry_run=dry_run)
     recipe, data = run.recipe, run.data
 
-    specs = _loss_specs(run)
+    own_id = None if dry_run else student_id(source, recipe.student, recipe.train.seed)
+    specs = _loss_specs(run, own_id)
     if recipe.train.combine == "join" and not (recipe.train.follow or dry_run):
         ZippedCaches(dict(enumerate(data.ledgers))).check_upfront()
     tokenizer = checked_tokenizer(source, data.all_ledgers, may_borrow=recipe.student.random_init or dry_run)
     formats = [cached_chat_format(ledger, tokenizer) for ledger in data.ledgers]
-    student = with_lineage(student_spec(recipe, source, tokenizer, formats), Origins.of_caches(data.ledgers))
+    student = with_lineage(student_spec(recipe, source, tokenizer, formats), Origins.of_caches(data.ledgers), own_id)
 
     test = answer_test(recipe, data, student) if recipe.answers.in_training and not dry_run else None
     if test:
@@ -142,16 +143,20 @@ def _build_objective(
     return DistillObjective(build_student(student, device, weights), specs, loss, device, best_metric)
 
 
-def _loss_specs(run: RunSetup) -> list[LossSpec]:
-    """Work out the loss on each training cache, and refuse a loss that the caches do not support."""
+def _loss_specs(run: RunSetup, own_id: str | None) -> list[LossSpec]:
+    """Work out the loss on each training cache, and refuse a loss that the caches do not support.
+
+    A dry run reads no weights, so it has no `own_id`, and assumes that any student's replies are this student's.
+    """
     data, loss = run.data, run.recipe.loss
+    own = [ledger.store.location for ledger in data.all_ledgers if ledger.is_sampled_by(own_id)]
     if data.eval_ledger and data.eval_ledger.plan.identity.targets.kind != "none":
         resolve_cached_loss([data.eval_ledger], LossSettings(temperature=loss.temperature))  # only that must fit
     if run.may_start_over:
         for ledger in data.all_ledgers:  # the trained divergence also chooses best/
-            refuse_loose_bounds([ledger.plan.identity], [ledger.store.location], loss)
+            refuse_loose_bounds([ledger.plan.identity], [ledger.store.location], loss, own)
     warn_of_no_control_variate([ledger.plan.identity for ledger in data.ledgers], loss)
-    return resolve_cached_loss(data.ledgers, loss, _join_weights(data.ledgers, run.recipe.train))
+    return resolve_cached_loss(data.ledgers, loss, _join_weights(data.ledgers, run.recipe.train), own)
 
 
 def _best_metric(run: RunSetup, specs: Sequence[LossSpec]) -> str:

@@ -58,7 +58,7 @@ class TransformersTimer:
         return latencies, replies, total
 
     def _generate(self, prompts: list[Ids], limits: list[int], seeds: range, kept: PrefixCache | None) -> list[Ids]:
-        return generate(
+        replies = generate(
             self._backbone,
             prompts,
             [[seed] for seed in seeds],
@@ -68,3 +68,4 @@ class TransformersTimer:
             vocab_size=self._vocab_size,
             kept=kept,
         )
+        return [reply.ids for reply in replies]

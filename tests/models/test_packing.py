@@ -103,7 +103,7 @@ def test_replies_are_those_of_transformers_own_generation(kind, temperature, mon
     options = {"max_length": 512, "eos_ids": range(0, tiny.VOCAB, 20), "vocab_size": tiny.VOCAB}
     backbones = [probed(tiny.model(kind), share_prefixes=shares) for shares in (True, False)]
     found, expected = (generate(each, prompts, [[n] for n in range(10)], settings, **options) for each in backbones)
-    assert [each.tolist() for each in found] == [each.tolist() for each in expected]
+    assert [each.ids.tolist() for each in found] == [each.ids.tolist() for each in expected]
     assert backbones[0].counts.computed < backbones[1].counts.computed == backbones[0].counts.covered
 
 

@@ -35,7 +35,7 @@ def replies(model, prompts, eos_ids=(2,), max_length=512, **settings):
     found = generate(
         Backbone(model, torch.device("cpu")), list(map(np.array, prompts)), seeds, SampleSettings(**settings), **options
     )
-    return [reply.tolist() for reply in found]
+    return [reply.ids.tolist() for reply in found]
 
 
 @pytest.mark.parametrize("kind", [*tiny.CORE, "wrapper"])

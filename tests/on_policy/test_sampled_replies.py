@@ -50,7 +50,7 @@ def test_prompts_of_unequal_length_share_a_batch_and_fill_their_room(sizes, most
 
     def replies(**settings):
         options = {"max_length": 70, "eos_ids": (), "vocab_size": tiny.VOCAB}
-        return [each.tolist() for each in generate(backbone, prompts, seeds, SampleSettings(**settings), **options)]
+        return [each.ids.tolist() for each in generate(backbone, prompts, seeds, SampleSettings(**settings), **options)]
 
     alone, own, batches = replies(batch_size=1), GenerationMixin.generate, []
     monkeypatch.setattr(

@@ -101,7 +101,7 @@ def test_a_reply_keeps_its_place_in_the_grammar_when_its_batch_pauses():
     grammar = Grammars(tiny.tokenizer()).compile(Constraint((END,), ((5, 6, 7, 8, 9, 10),)))
     prompts = [torch.arange(5, 5 + length).numpy() for length in (17, 4)]
     options = {"max_length": 20, "eos_ids": [END], "vocab_size": tiny.VOCAB, "grammars": [None, grammar]}
-    assert generate(backbone, prompts, [(0,), (1,)], SampleSettings(), **options)[1].tolist() == [
+    assert generate(backbone, prompts, [(0,), (1,)], SampleSettings(), **options)[1].ids.tolist() == [
         5,
         6,
         7,

@@ -12,7 +12,6 @@ Writers and readers use the codec that the cache's `TargetsRecord` names, so exi
 the bytes of a released codec. Hidden states have their own codecs, in states.py.
 """
 
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -24,11 +23,9 @@ from numpy.typing import NDArray
 from cachepipe.cache.format import sparse_codecs
 from cachepipe.cache.format.packing import pack, unpack
 from cachepipe.cache.format.records import TargetsRecord
-from cachepipe.core.documents import Tokenized
 from cachepipe.core.targets import SparseTargets
 
 MAX_DOCUMENT_TOKENS = 2**20
-_CONTEXT_SIZES = struct.Struct("<II")
 
 
 @dataclass(frozen=True)
@@ -68,27 +65,6 @@ def decode_tokens(frames: Sequence[bytes], lengths: Sequence[int]) -> tuple[NDAr
     switched = np.logical_xor.accumulate(flips)
     # One running XOR serves all documents. XOR with its value at a document's start makes each mask begin false.
     return input_ids.astype(np.int64), switched ^ switched[starts].repeat(tokens)
-
-
-def join_context(frames: Sequence[bytes], views: Sequence[Tokenized | None]) -> list[bytes]:
-    """Encode each document as "planes+context/1": two sizes, its token frame, and the frame of any teacher's view."""
-    present = [view for view in views if view]
-    view_frames = iter(encode_tokens([view.input_ids for view in present], [view.loss_mask for view in present]))
-    return [
-        _CONTEXT_SIZES.pack(len(frame), len(view.input_ids) if view else 0)
-        + frame
-        + (next(view_frames) if view else b"")
-        for frame, view in zip(frames, views, strict=True)
-    ]
-
-
-def split_context(data: bytes) -> tuple[bytes, bytes, int]:
-    """Undo `join_context`. Returns the document's frame, the view's frame, and the view's length or 0."""
-    size, length = _CONTEXT_SIZES.unpack(data[: _CONTEXT_SIZES.size].ljust(_CONTEXT_SIZES.size))
-    end = _CONTEXT_SIZES.size + size
-    if end > len(data) or length > MAX_DOCUMENT_TOKENS or bool(length) != (end < len(data)):
-        raise ValueError("its teacher's context has an impossible size")
-    return data[_CONTEXT_SIZES.size : end], data[end:], length
 
 
 def _typical_bytes(sampled: float, record: TargetsRecord) -> float:

@@ -41,7 +41,7 @@ MAX_UNREAD_NAMES, MAX_UNREAD_NAME_LENGTH, OTHER_UNREAD = 32, 80, "(other fields)
 SPARSE_CODEC = "sparse/2"  # the default, which a new cache gets
 # The keys of `codec.SPARSE_CODECS`. That module imports torch, and this one must not.
 SPARSE_CODEC_NAMES = list(get_args(SparseCodecName))
-CONTEXT_CODEC = "planes+context/1"
+TokensCodec = Literal["planes/1", "planes+context/1", "planes+policy/1", "planes+context+policy/1"]
 FOR_DRAFT_KEY = "for_draft"  # in a plan's provenance: the draft method that the cache was made for
 RETOKENIZED_KEY = "retokenized"  # this key and the next are in an identity's `data`
 CONTEXT_DROPPED_KEY = "teacher_context_dropped"
@@ -158,7 +158,7 @@ class Identity(Record):
     sources: list[Origin]
     data: dict[str, JsonValue]  # the settings by which rows became documents
     seed: Count
-    tokens_codec: Literal["planes/1", "planes+context/1"] = "planes/1"
+    tokens_codec: TokensCodec = "planes/1"
     targets: TargetsRecord
     hidden: dict[str, StatesRecord] = {}
 
@@ -185,7 +185,16 @@ class Identity(Record):
     @property
     def has_context(self) -> bool:
         """Whether documents may have a `teacher_view`."""
-        return self.tokens_codec == CONTEXT_CODEC
+        return "+context" in self.tokens_codec
+
+    @property
+    def has_policies(self) -> bool:
+        """Whether documents may have a `policy`."""
+        return "+policy" in self.tokens_codec
+
+    def storing(self, *, context: bool, policies: bool) -> Self:
+        """Return this identity with the codec that stores these things beside each document's tokens."""
+        return self.model_copy(update={"tokens_codec": f"planes{'+context' * context}{'+policy' * policies}/1"})
 
     @property
     def context_dropped(self) -> bool:
@@ -250,6 +259,7 @@ class Counts(Record):
     altered: dict[str, Count] = {}  # kept but changed: reason -> count
     source_rows: dict[str, Count] = {}  # source name -> rows read from it
     unread: dict[str, Count] = {}  # field or key of a message -> rows in which it is filled and not read
+    sampled_by: dict[str, Count] = {}  # a student's id -> the documents whose policy names it
 
     @field_validator("unread")
     @classmethod
@@ -289,7 +299,7 @@ class Counts(Record):
 
     def summary(self) -> dict[str, Any]:
         """Return the counts and the means derived from them, as the commands report them."""
-        fields = self.model_dump(exclude={"head_mass_millionths"})
+        fields = self.model_dump(exclude={"head_mass_millionths", "sampled_by"})
         fields["bytes_per_token"] = self.shard_bytes / self.loss_tokens if self.loss_tokens else None
         fields["head_mass"] = self.head_mass_millionths / 1e6 / self.loss_tokens if self.head_mass_millionths else None
         return fields

@@ -1,5 +1,6 @@
 """Build a shard from newly scored documents, and from documents that are copied from another cache."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -14,6 +15,7 @@ from cachepipe.cache.format import codec, states
 from cachepipe.cache.format.compact_states import ChannelStatistics
 from cachepipe.cache.format.records import COMPACT_BITS, Counts, Identity, StatesRecord, TargetsRecord, file_checksum
 from cachepipe.cache.format.table import EncodedDocument, content_hash, document_checksum, write_table
+from cachepipe.cache.format.token_cells import TokenCell, encode_cells
 from cachepipe.cache.shard import states_checksum
 from cachepipe.core.documents import Document, Tokenized
 from cachepipe.core.sparsify import SparseRows
@@ -76,14 +78,13 @@ def encode_documents(documents: Sequence[Document], identity: Identity) -> list[
     """Encode the documents' tokens and sparse targets as rows of the table. No row depends on the other documents."""
     input_ids = [document.input_ids.numpy() for document in documents]
     loss_masks = [document.loss_mask.numpy() for document in documents]
-    tokens = codec.encode_tokens(input_ids, loss_masks)
-    if identity.has_context:
-        tokens = codec.join_context(tokens, [document.teacher_view for document in documents])
+    tokens = encode_cells(documents, identity)
     sparse = [document.targets for document in documents if isinstance(document.targets, SparseTargets)]
     targets, rows = _encode_targets(sparse, identity.targets), []
     for document, ids, loss_mask, frame in zip(documents, input_ids, loss_masks, tokens, strict=True):
         loss_tokens = int(np.count_nonzero(loss_mask))
-        if loss_mask[0] or (document.targets is not None and len(document.targets) != loss_tokens):
+        per_token = [document.targets, document.policy and document.policy.logprobs]
+        if loss_mask[0] or any(each is not None and len(each) != loss_tokens for each in per_token):
             raise CachepipeError(f"The targets of {document.source} do not line up with its loss mask.")
         encoded: EncodedDocument = {
             "source": document.source,
@@ -278,6 +279,9 @@ class ShardBuilder:
     def counts(self) -> Counts:
         """Count the documents and tokens that were added."""
         held_out = [encoded for encoded in self.documents if encoded["held_out"]]
+        cells = (
+            TokenCell.split(each["tokens"], self.identity) for each in self.documents if self.identity.has_policies
+        )
         return Counts(
             documents=len(self.documents),
             tokens=sum(encoded["length"] for encoded in self.documents),
@@ -288,6 +292,7 @@ class ShardBuilder:
             eval_loss_tokens=sum(encoded["loss_tokens"] for encoded in held_out),
             longest_document=max(encoded["length"] for encoded in self.documents),
             head_mass_millionths=round((self._top_mass + self._copied_top_mass()) * 1e6),
+            sampled_by=Counter(cell.student_id for cell in cells if cell.policy),
         )
 
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from cachepipe.cache.format.codec import split_context
+from cachepipe.cache.format.records import Identity
 from cachepipe.cache.format.states import ROW_SUFFIXES
 from cachepipe.cache.format.table import document_checksum
+from cachepipe.cache.format.token_cells import TokenCell
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.reader import Entry, empty_states, load_packed
 from cachepipe.cache.shard import Reading
@@ -31,9 +32,10 @@ def read_states(entry: Entry) -> dict[str, dict[str, torch.Tensor]]:
     return stored
 
 
-def without_context(document: StoredDocument) -> StoredDocument:
+def without_context(document: StoredDocument, identity: Identity) -> StoredDocument:
     """Remove the teacher's view from a document of a cache that has context. Its targets are not touched."""
-    encoded = document.encoded | {"tokens": split_context(document.encoded["tokens"])[0]}
+    cell = TokenCell.split(document.encoded["tokens"], identity)
+    encoded = document.encoded | {"tokens": cell.join(identity.storing(context=False, policies=identity.has_policies))}
     return replace(document, encoded=encoded | {"checksum": document_checksum(encoded)})
 
 
@@ -50,8 +52,8 @@ def read_stored(entry: Entry, max_length: int | None = None) -> StoredDocument |
     if not (loss_tokens := int(loss_mask.sum())):
         return None
     targets = packed.targets[:loss_tokens] if isinstance(packed.targets, SparseTargets) else None
-    view = entry.teacher_view()
-    document = Document(input_ids, loss_mask, entry.split, packed.sources[0], targets)
+    view, policy = entry.teacher_view(), packed.policy and packed.policy.first(loss_tokens)
+    document = Document(input_ids, loss_mask, entry.split, packed.sources[0], targets, policy=policy)
     [encoded] = encode_documents([replace(document, teacher_view=view and view.cut(loss_tokens))], identity)
     states = read_states(entry)
     for name, tensors in states.items():

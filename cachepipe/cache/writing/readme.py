@@ -91,6 +91,7 @@ def _revealed(identity: Identity) -> list[str]:
         "`cachepipe select --drop-context` makes a cache without it.": identity.has_context,
         "The effect of context that only the teacher saw. The context itself was dropped, but the targets depend on it "
         "and can hint at it.": identity.context_dropped,
+        "The probability with which a student sampled each token of its replies.": identity.has_policies,
         "The teacher's predictions for every learned token.": identity.targets.kind != "none",
         "The teacher's hidden states, and the weights of its `lm_head`.": identity.states(),
         "The weights of the teacher's input embeddings.": identity.hidden,

@@ -1,5 +1,6 @@
 """Read and check a row that is already tokenised."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cachepipe.core.documents import Split
+from cachepipe.core.documents import Policy, Split
 from cachepipe.core.grammar import Constraint
 from cachepipe.data.reading.fields import RowState
 from cachepipe.data.reading.messages import read_messages, read_template_kwargs, read_tools
@@ -16,10 +17,10 @@ from cachepipe.data.reading.raw_rows import BadRowError, decode_json, decode_jso
 from cachepipe.data.rows import TEMPLATE_KWARGS, Chat, Text, Tokens, list_fields
 
 IGNORED_LABEL = -100
-CARRIED, TEACHER_SYSTEM, CONSTRAINT = "carried_fields", "teacher_system", "reply_constraint"
+CARRIED, TEACHER_SYSTEM, CONSTRAINT, POLICY = "carried_fields", "teacher_system", "reply_constraint", "reply_policy"
 # What `sample` writes beside the ids.
 SAMPLED_FIELDS = (
-    *("origin", "decoded", "finish_reason", "written_with_context", CARRIED, TEACHER_SYSTEM, CONSTRAINT),
+    *("origin", "decoded", "finish_reason", "written_with_context", CARRIED, TEACHER_SYSTEM, CONSTRAINT, POLICY),
     *("messages", "tools", TEMPLATE_KWARGS, "text"),
 )
 
@@ -48,6 +49,7 @@ def read_tokens(raw_row: Mapping[str, Any], state: RowState) -> Tokens:
         decoded=decoded if isinstance(decoded := raw_row.get("decoded"), str) and is_prompt_and_reply else None,
         written_with_context=str(raw_row.get("written_with_context")).lower() == "true",
         constraint=_constraint(raw_row.get(CONSTRAINT)),
+        policy=_policy(raw_row.get(POLICY), int(tokens.loss_mask.sum())) if is_prompt_and_reply else None,
     )
 
 
@@ -64,6 +66,23 @@ def _constraint(value: object) -> Constraint | None:
         return None if value is None else Constraint.from_json(decode_json(value))
     except ValueError as error:
         raise BadRowError(f"`{CONSTRAINT}` is not as `sample` wrote it: {error}") from None
+
+
+def policy_field(policy: Policy) -> dict[str, Any]:
+    """Return a policy as the value of a row's field."""
+    return {"student_id": policy.student_id, "logprobs": [round(each, 3) + 0 for each in policy.logprobs.tolist()]}
+
+
+def _policy(value: object, reply_tokens: int) -> Policy | None:
+    """Undo `policy_field`. A reply whose length was edited is no longer what the student sampled, so it has none."""
+    if value is None:
+        return None
+    fields = decode_json(value)
+    student_id, logprobs = map(fields.get, ("student_id", "logprobs")) if isinstance(fields, dict) else (None, None)
+    has_id = isinstance(student_id, str) and re.fullmatch("[0-9a-f]{16}", student_id)
+    if not (has_id and isinstance(logprobs, list) and all(type(x) in (int, float) and -1e9 < x <= 0 for x in logprobs)):
+        raise BadRowError(f"`{POLICY}` is not as `sample` wrote it. It needs a `student_id` and a list of `logprobs`")
+    return Policy(str(student_id), np.array(logprobs, np.float32)) if len(logprobs) == reply_tokens else None
 
 
 def _original(raw_row: Mapping[str, Any], state: RowState) -> Text | Chat | None:

@@ -78,10 +78,15 @@ class Renderer:
                     dropped["too_few_loss_tokens"] += len(outcome.documents) - len(kept)
                 if kept:
                     split = self.splitter(row.content)
-                    grammar = self._grammar(row)
-                    documents += [
-                        Tokenized(each.input_ids, each.loss_mask, split, row.location, None, grammar) for each in kept
-                    ]
+                    grammar, policy = (
+                        self._grammar(row),
+                        row.content.policy if isinstance(row.content, Tokens) else None,
+                    )
+                    for each in kept:
+                        own = policy and policy.first(int(each.loss_mask.sum()))  # the reply may have been truncated
+                        documents.append(
+                            Tokenized(each.input_ids, each.loss_mask, split, row.location, None, grammar, own)
+                        )
                     altered.update(sorted(outcome.altered) + [CONSTRAINED] * bool(grammar))
         sources = dict(Counter(row.source for row in rows))
         return Rendered(documents, len(rows), dict(dropped), dict(altered), sources, self.unread(rows))

@@ -66,7 +66,7 @@ def _without_context(parent: Ledger) -> Identity:
         return identity
     data = {key: value for key, value in identity.data.items() if key not in CONTEXT_KEYS}
     data |= {CONTEXT_DROPPED_KEY: True} if identity.teacher else {}
-    return identity.model_copy(update={"tokens_codec": "planes/1", "data": data})
+    return identity.storing(context=False, policies=identity.has_policies).model_copy(update={"data": data})
 
 
 class _Copier(Producer[range]):
@@ -118,8 +118,8 @@ class _Copier(Producer[range]):
         read = partial(read_stored, max_length=self.selection.settings.max_length)
         stored = list(map_ahead(read, clean, entries[0].shard.read_threads))
         documents = list(filter(None, stored))
-        if self.selection.settings.drop_context and self.selection.parent.plan.identity.has_context:
-            documents = list(map(without_context, documents))
+        if self.selection.settings.drop_context and (parent := self.selection.parent.plan.identity).has_context:
+            documents = [without_context(document, parent) for document in documents]
         new_rows = {document.encoded["source"] for document in documents} - rows
         rows |= new_rows
         cut = (new and new.encoded["length"] < old.tokens for old, new in zip(clean, stored, strict=True))

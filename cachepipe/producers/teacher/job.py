@@ -10,7 +10,6 @@ import torch
 
 from cachepipe.cache.assets import read_tokenizer
 from cachepipe.cache.format.records import (
-    CONTEXT_CODEC,
     CONTEXT_DROPPED_KEY,
     FOR_DRAFT_KEY,
     Identity,
@@ -236,8 +235,8 @@ def _data_of_sources(
         "sources": [Origin(name=each.name, fingerprint=each.fingerprint) for each in units.corpus.sources],
         "data": described | (units.context.record() if units.context else {}),
     }
-    if units.context or settings.has_teacher_context:
-        fields["tokens_codec"] = CONTEXT_CODEC
+    has_policies = bool(existing and existing.plan.identity.has_policies)  # `_new_plan` decides this for a new cache
+    identity = identity.storing(context=bool(units.context or settings.has_teacher_context), policies=has_policies)
     order_seed, provenance = None if units.rows is None else cache.seed, source_paths(settings) | {"split": "prompt"}
     return _Data(units, identity.model_copy(update=fields), cache.unit_rows, order_seed, provenance)
 
@@ -251,7 +250,7 @@ def _row_size(sample: Rendered, identity: Identity) -> tuple[float, float]:
 
 
 def _new_plan(recipe: Recipe, data: _Data, sample: Rendered, reused: Ledger | None) -> Plan:
-    """Choose the size of the units, note whether the rows look sorted, and make the plan."""
+    """Choose the size of the units, note whether the rows look sorted or have policies, and make the plan."""
     rows, names = data.units.rows, recipe.cache.names() | data.provenance
     if recipe.cache.for_draft:
         names[FOR_DRAFT_KEY] = recipe.cache.for_draft
@@ -270,7 +269,10 @@ def _new_plan(recipe: Recipe, data: _Data, sample: Rendered, reused: Ledger | No
                 "only %s of them at a time. Add --shuffle.",
                 f"{MOST_SHUFFLE_UNITS * unit_rows:,}",
             )
-    plan = new_plan(data.identity, unit_rows=unit_rows, units=units, order_seed=data.order_seed, **names)
+    identity = data.identity
+    if any(document.policy for document in sample.documents):
+        identity = identity.storing(context=identity.has_context, policies=True)
+    plan = new_plan(identity, unit_rows=unit_rows, units=units, order_seed=data.order_seed, **names)
     return with_parent(plan, reused) if reused else plan
 
 

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from cachepipe.cache.assets import read_statistics
-from cachepipe.cache.format import codec
 from cachepipe.cache.format.records import Identity
 from cachepipe.cache.format.table import EncodedDocument, document_checksum
+from cachepipe.cache.format.token_cells import TokenCell, encode_policies
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.lookup import DocumentIndex
@@ -286,13 +286,10 @@ class ReusingScorer(Scorer):
         return bool(self._identity.states())
 
     def _relabelled(self, stored: EncodedDocument, document: Tokenized) -> EncodedDocument:
-        """Give a stored document the source and the split that it has now, and the new cache's codec for tokens."""
-        encoded = stored | {"source": document.source, "held_out": document.split == "eval"}
-        if self._identity.has_context != (had_context := self._older.plan.identity.has_context):
-            if had_context:
-                encoded["tokens"] = codec.split_context(stored["tokens"])[0]
-            else:
-                [encoded["tokens"]] = codec.join_context([stored["tokens"]], [None])
+        """Give a stored document the source, the split and the policy that it has now, in the new cache's codec."""
+        (policy,) = encode_policies([document.policy])
+        cell = TokenCell.split(stored["tokens"], self._older.plan.identity)._replace(policy=policy).join(self._identity)
+        encoded = stored | {"source": document.source, "held_out": document.split == "eval", "tokens": cell}
         return encoded if encoded == stored else encoded | {"checksum": document_checksum(encoded)}
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cachepipe.cache.format.states import StoredStates, StoredTargets
 from cachepipe.cache.reader import Entry, Packed, load_packed, read_tokens
-from cachepipe.core.documents import Tokenized
+from cachepipe.core.documents import Policy, Tokenized
 from cachepipe.core.prefixes import Ids, PrefixTree
 from cachepipe.core.targets import Targets
 from cachepipe.runtime.background import map_ahead
@@ -43,6 +43,7 @@ class LossGroup:
     labels: Tensor  # [N]
     teachers: list[TeacherOutputs]
     on_policy: bool = False  # whether the trained model wrote these tokens
+    policy: Policy | None = None  # if one student sampled them all
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,9 @@ class Collator:
             positions = label_positions - 1
             wanted = None if self.reads_all_states else positions
             teachers = [_teacher_outputs(cache, each, wanted, kept) for cache, each in by_cache.items()]
-            groups.append(LossGroup(start + positions, packed.input_ids[label_positions], teachers, on_policy))
+            if (policy := packed.policy) and kept is not None:
+                policy = policy._replace(logprobs=policy.logprobs[kept.numpy()])
+            groups.append(LossGroup(start + positions, packed.input_ids[label_positions], teachers, on_policy, policy))
             input_ids += packed.input_ids.split(lengths)
             sources += packed.sources
             views += [each.entries[0].teacher_view() for each in members if self.reads_teacher_views]

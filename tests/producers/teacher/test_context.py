@@ -9,7 +9,8 @@ import torch
 
 import cachepipe
 from cachepipe.cache.format import codec
-from cachepipe.core.documents import Tokenized
+from cachepipe.cache.format.records import Identity
+from cachepipe.cache.format.token_cells import TokenCell
 from tests import tiny
 from tests.commands import contents, metrics, run
 
@@ -187,16 +188,18 @@ def test_the_codec_returns_both_frames_and_refuses_a_cut_one(seed):
     input_ids = np.array([rng.randrange(200_000) for _ in range(length)])
     loss_mask = np.array([index > 0 and rng.random() < 0.5 for index in range(length)])
     own = rng.randbytes(rng.randint(1, 40))
-    [data] = codec.join_context([own], [Tokenized(input_ids, loss_mask, "train", "") if length else None])
-    found, frame, found_length = codec.split_context(data)
-    assert (found, found_length) == (own, length)
+    view = codec.encode_tokens([input_ids], [loss_mask])[0] if length else b""
+    identity = Identity.model_construct().storing(context=True, policies=bool(seed % 2))
+    cell = TokenCell(own, view, length, rng.randbytes(rng.choice([0, 9, 30])) if seed % 2 else b"")
+    data, frame = cell.join(identity), cell.view
+    assert TokenCell.split(data, identity) == cell
     if length:
         assert [each.tolist() for each in codec.decode_tokens([frame], [length])] == [
             input_ids.tolist(),
             loss_mask.tolist(),
         ]
     with pytest.raises(ValueError):
-        _, frame, found_length = codec.split_context(data[: rng.randrange(len(data))])
+        _, frame, found_length, _ = TokenCell.split(data[: rng.randrange(len(data))], identity)
         codec.decode_tokens([frame], [found_length])
 
 

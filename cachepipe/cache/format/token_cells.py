@@ -1,0 +1,95 @@
+"""The `tokens` cell of a document: its frame and, if the cache's codec has room, the teacher's view and the policy.
+
+docs/format.md specifies the bytes.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from cachepipe.cache.format.codec import MAX_DOCUMENT_TOKENS, encode_tokens
+from cachepipe.cache.format.packing import pack, unpack
+from cachepipe.cache.format.records import Identity
+from cachepipe.core.documents import Document, Policy
+
+POLICY_STEPS = 256  # steps per nat
+_LARGEST_POLICY_CODE = 2**16 - 1
+_ID_BYTES = 8
+_POLICY_SIZE, _CONTEXT_SIZES = struct.Struct("<I"), struct.Struct("<II")
+
+
+class TokenCell(NamedTuple):
+    """The parts of a cell. A part that the document lacks is empty."""
+
+    frame: bytes
+    view: bytes = b""
+    view_length: int = 0
+    policy: bytes = b""
+
+    @classmethod
+    def split(cls, data: bytes, identity: Identity) -> Self:
+        """Undo `join`. Raises ValueError for invalid bytes."""
+        policy = b""
+        if identity.has_policies:
+            (size,) = _POLICY_SIZE.unpack(data[: _POLICY_SIZE.size].ljust(_POLICY_SIZE.size))
+            end = _POLICY_SIZE.size + size
+            if end > len(data) or 0 < size <= _ID_BYTES:
+                raise ValueError("its policy has an impossible size")
+            policy, data = data[_POLICY_SIZE.size : end], data[end:]
+        if not identity.has_context:
+            return cls(data, policy=policy)
+        size, length = _CONTEXT_SIZES.unpack(data[: _CONTEXT_SIZES.size].ljust(_CONTEXT_SIZES.size))
+        end = _CONTEXT_SIZES.size + size
+        if end > len(data) or length > MAX_DOCUMENT_TOKENS or bool(length) != (end < len(data)):
+            raise ValueError("its teacher's context has an impossible size")
+        return cls(data[_CONTEXT_SIZES.size : end], data[end:], length, policy)
+
+    def join(self, identity: Identity) -> bytes:
+        """Return the cell in the codec of `identity`, without the parts for which that codec has no room."""
+        data = self.frame
+        if identity.has_context:
+            data = _CONTEXT_SIZES.pack(len(data), self.view_length) + data + self.view
+        return _POLICY_SIZE.pack(len(self.policy)) + self.policy + data if identity.has_policies else data
+
+    @property
+    def student_id(self) -> str:
+        """The id in the policy, or "" without a policy."""
+        return self.policy[:_ID_BYTES].hex()
+
+
+def encode_cells(documents: Sequence[Document], identity: Identity) -> list[bytes]:
+    """Encode the `tokens` cell of each document."""
+    views = [each.teacher_view for each in documents if each.teacher_view and identity.has_context]
+    frames = encode_tokens(
+        [each.input_ids.numpy() for each in documents], [each.loss_mask.numpy() for each in documents]
+    )
+    view_frames = iter(encode_tokens([view.input_ids for view in views], [view.loss_mask for view in views]))
+    policies = encode_policies([each.policy if identity.has_policies else None for each in documents])
+    cells = []
+    for document, frame, policy in zip(documents, frames, policies, strict=True):
+        view = document.teacher_view if views else None
+        cell = TokenCell(frame, next(view_frames) if view else b"", len(view.input_ids) if view else 0, policy)
+        cells.append(cell.join(identity))
+    return cells
+
+
+def encode_policies(policies: Sequence[Policy | None]) -> list[bytes]:
+    """Encode each policy as its student's id and a frame of rounded log-probabilities. None becomes no bytes."""
+    if not (present := [each.logprobs for each in policies if each]):
+        return [b""] * len(policies)
+    codes = np.rint(np.concatenate(present) * -POLICY_STEPS).clip(0, _LARGEST_POLICY_CODE)
+    frames = iter(pack([codes], [list(map(len, present))], few_repeats=True))
+    return [bytes.fromhex(each.student_id) + next(frames) if each else b"" for each in policies]
+
+
+def decode_policy(cells: Sequence[TokenCell], loss_tokens: Sequence[int]) -> Policy | None:
+    """Decode the policy of several documents together. Returns None unless one student sampled them all."""
+    student_id, *others = {cell.student_id for cell in cells}
+    if others or not student_id:
+        return None
+    (codes,), (lengths,) = unpack([cell.policy[_ID_BYTES:] for cell in cells], 1, longest=loss_tokens)
+    if lengths.tolist() != list(loss_tokens):
+        raise ValueError("its policy does not match its index")
+    return Policy(student_id, codes.astype(np.float32) / -POLICY_STEPS)
