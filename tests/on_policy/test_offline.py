@@ -33,7 +33,7 @@ def work(saved, tmp_path_factory):
     prompts = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": tiny.sentence(rng, 1, 2)} for _ in range(96)])
     run("sample", student=saved(**STUDENT), data=prompts, max_new_tokens=24, batch_size=96, out=folder / "own.jsonl")
     run("cache", teacher=saved(), data=folder / "own.jsonl", top_k=16, eval_fraction=0.5, out=folder / "cache")
-    flags = {"loss": "reverse_kl", "batch_tokens": 300, "lr": 5e-3, "epochs": 2, "out": folder / "run"}
+    flags = {"loss": "reverse_kl", "batch_tokens": 300, "lr": 2e-3, "out": folder / "run"}
     run("train", manifest=folder / "cache", student=saved(**STUDENT), **flags)
     return folder
 
