@@ -16,6 +16,7 @@ from cachepipe.config.data import SourceSettings
 from cachepipe.config.distill import DistillOptions
 from cachepipe.config.evaluation import EvalOptions
 from cachepipe.config.recipe import Recipe
+from cachepipe.config.teacher import RoutedTeacher, TeacherSettings
 
 ROOT = Path(__file__).parents[1]
 KEYWORDS_HEADER = f'''\
@@ -192,10 +193,12 @@ def with_choices(meaning, field):
     return meaning if are_named else f"{meaning} One of {', '.join(choices)}."
 
 
-def section(title, model, *, of_runs=True):
+def section(title, model, *, of_runs=True, beyond=()):
     model.model_rebuild()
     lines = [f"## `{title}`", "", " ".join(model.__doc__.split()), "", "| key | default | meaning |", "|---|---|---|"]
     for name, field in model.model_fields.items():
+        if name in beyond:
+            continue
         mark = " †" * (of_runs and name in model.changeable())
         default = None if re.search("[Bb]y default|default is", meaning_of(field)) else default_of(field)
         lines.append(
@@ -207,6 +210,9 @@ def section(title, model, *, of_runs=True):
 def settings_page():
     tables = []
     for name, field in Recipe.model_fields.items():
+        if name == "teachers":
+            tables.append(section("[[teachers]]", RoutedTeacher, beyond=TeacherSettings.model_fields))
+            continue
         tables.append(section(f"[{name}]", field.annotation, of_runs=name != "teacher"))
         if name == "data":
             tables.append(section("[[data.sources]]", SourceSettings))

@@ -23,6 +23,7 @@ from cachepipe.results.answers import Answers
 from cachepipe.results.caching import CacheResult
 from cachepipe.results.comparing import BenchResult
 from cachepipe.results.distill import DistillResult
+from cachepipe.results.training import TrainResult
 from cachepipe.runtime.local_output import claimed, read_record, write_record
 from cachepipe.sampling.lines import carried_name
 
@@ -59,31 +60,35 @@ def run_distill(job: DistillJob) -> DistillResult:
             keywords = {"manifest": cache, "out": job.folder / "run", "settings": settings}
             run = train_once(keywords, has_test=bool(job.recipe.answers.data))
             trained = run.result
-            assert trained.eval_before and trained.eval_before.answers
+            before = trained.eval_before
+            assert before and before.answers
+        for number in range(1, job.recipe.distill.on_policy + 1):
+            with _step(job, f"on-policy {number}"):
+                trained = _on_policy_round(job, trained, number, judging)
         with _step(job, "export"):
             settings = {"export.baked_prompt": True} if job.has_context else {}
             settings |= job.settings("export", "student.trust_remote_code")
             exported = export(trained, out=job.folder / "model", settings=settings)
 
-        parts = [exported.to_dict(), trained.eval_before.to_dict(), judging, job.steps]
+        parts = [exported.to_dict(), before.to_dict(), judging, job.steps]
         identity = json_checksum([*parts, run.new_judging] if run.new_judging else parts)
         stored = read_record(job.record, lambda record: DistillResult.model_validate(record[identity]))
         if stored:
             log.info("%s is already done.", job.folder)
             return with_distill_page(stored, job.folder)
         with _step(job, "eval"):
-            manifest, before = None if judged else cache, trained.eval_before.answers
+            manifest, answers_before = None if judged else cache, before.answers
             # An export that is in fp32 is loaded in fp32, and bf16 may have changed its answers too much.
             as_loaded = {"student.dtype": "fp32"} if exported.dtype == "fp32" else {}
             answers = _judge(job, manifest, judging | as_loaded | {"student.model": exported.model})
             if run.new_judging:  # the export's tokenizer has the chat template and the end token that training used
                 made = (f"student.{name}" for name in ("model", "revision", *MODEL_CHANGES))
                 untrained = job.settings("train.seed", *made) | student | {"student.tokenizer": exported.model}
-                before = _judge(job, manifest, judging | untrained)
+                answers_before = _judge(job, manifest, judging | untrained)
         result = DistillResult(
             model=exported.model,
             answers=answers,
-            answers_before=before,
+            answers_before=answers_before,
             speed=_bench(job, exported.model, min(answers.max_new_tokens, _TIMED_TOKENS)),
             teacher=job.recipe.teacher.model,
             student=str(job.recipe.student.model),
@@ -92,6 +97,7 @@ def run_distill(job: DistillJob) -> DistillResult:
             bytes=exported.bytes,
             learned_from=job.plan.learned_from,
             training_documents=cache.documents - cache.eval_documents,
+            on_policy=job.recipe.distill.on_policy,
             cache=cache.location,
             run=trained.run,
         )
@@ -99,19 +105,41 @@ def run_distill(job: DistillJob) -> DistillResult:
         return with_distill_page(result, job.folder)
 
 
-def training_defaults(job: DistillJob, cache: CacheResult) -> dict[str, Any]:
+def training_defaults(job: DistillJob, cache: CacheResult, most_epochs: int = _MOST_EPOCHS) -> dict[str, Any]:
     """Choose the loss, and for little data the epochs and a small batch. The user's own settings override these."""
     settings, chosen = job.recipe.train, dict[str, Any]()
     if job.plan.learned_from == "logits":
         chosen["loss.ce_weight"] = CE_WEIGHT
     epochs = settings.epochs or min(
-        _MOST_EPOCHS, math.ceil(_ENOUGH_DOCUMENTS / (cache.documents - cache.eval_documents))
+        most_epochs, math.ceil(_ENOUGH_DOCUMENTS / (cache.documents - cache.eval_documents))
     )
     if not any(getattr(settings, length) for length in LENGTHS):
         chosen["train.epochs"] = epochs
     tokens = cache.tokens - cache.eval_tokens
     batch_tokens = max(_SMALLEST_BATCH, (settings.max_tokens or epochs * tokens) // _ENOUGH_STEPS)
     return chosen | ({"train.batch_tokens": batch_tokens} if batch_tokens < TrainSettings().batch_tokens else {})
+
+
+def _on_policy_round(job: DistillJob, student: TrainResult, number: int, judging: dict[str, Any]) -> TrainResult:
+    """Have the trained student answer the prompts, cache the teacher's targets for its replies, and train on those."""
+    folder, teacher = job.folder / f"on-policy-{number}", job.recipe.teacher
+    loading = job.settings(*(f"student.{name}" for name in _LOADING)) | {"student.model": student.model}
+    settings = job.settings("data", "sample.max_new_tokens", "sample.samples", "sample.batch_size", without=_FILTERS)
+    settings |= {"data.eval_fraction": job.plan.eval_fraction, "sample.seed": job.recipe.sample.seed + number}
+    settings["data.ignore_fields"] = [*job.recipe.data.ignore_fields, *filter(None, [job.recipe.answers.gold_field])]
+    if teacher.engine == "vllm":
+        settings |= {"teacher.engine": "vllm", "teacher.vllm": teacher.vllm_for_any_model()}
+    replies = sample(out=folder / "replies.jsonl", settings=settings | loading)
+    gc.collect()
+    settings = job.settings(
+        *_RENDERING, *_CONTEXT, *_FILTERS, "teacher", "cache", without=("cache.reuse", "cache.publish")
+    )
+    cache = build_cache(data=replies.out, out=folder / "cache", settings=settings)
+    gc.collect()
+    settings = training_defaults(job, cache, most_epochs=1) | job.settings("lora", "optimizer", "train", "eval", "log")
+    settings |= loading | judging | {"loss.divergence": "reverse_kl", "loss.ce_weight": 0}
+    keywords = {"manifest": cache, "out": folder / "run", "settings": settings}
+    return train_once(keywords, has_test=bool(job.recipe.answers.data)).result
 
 
 def _sample(job: DistillJob) -> tuple[str | None, list[str]]:

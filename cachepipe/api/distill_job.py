@@ -100,6 +100,8 @@ def plan_job(recipe: Recipe) -> DistillJob:
     elif teacher and not (retokenizes or tokenizer.chat_template):  # the student takes the teacher's template
         tokenizer = teacher.tokenizer()
     _check_loss(recipe, teacher, tokenizer)
+    if recipe.distill.on_policy:
+        _check_on_policy(recipe, has_logits=bool(teacher) and not retokenizes)
 
     corpus = open_corpus(recipe.data, recipe.storage, outputs=local_paths(folder), keeps_others=True)
     rows, (splitter, data) = corpus.sample(_SAMPLED_ROWS), choose_split(corpus, recipe.data, None)
@@ -126,7 +128,9 @@ def plan_job(recipe: Recipe) -> DistillJob:
         "cache": True,
         "retokenize": retokenizes,
         "prune": prunes,
-        **dict.fromkeys(("train", "export", "eval"), True),
+        "train": True,
+        **{f"on-policy {number}": True for number in range(1, recipe.distill.on_policy + 1)},
+        **dict.fromkeys(("export", "eval"), True),
         "bench": recipe.distill.timing,
     }
     plan = DistillPlan(
@@ -148,6 +152,8 @@ def _check_settings(recipe: Recipe) -> None:
         raise InputError("distill starts its own workers. Run it without torchrun, or run its steps yourself.")
     if recipe.export.resolved_format == "gguf":
         raise InputError("distill cannot judge a GGUF file.", "Leave out export.format, and export OUT/run afterwards.")
+    if recipe.teachers:
+        raise InputError("distill takes one teacher.", "For [[teachers]], run `cache` and `train`, or `rounds`.")
     required(recipe.data.sources, "--data", "data.sources")
     check_judging(recipe, has_teacher=True)
     read_rule(recipe.sample)
@@ -174,6 +180,18 @@ def _check_loss(recipe: Recipe, teacher: ModelSource | None, tokenizer: Any) -> 
     identities = [writer.identity(own, recipe.cache, torch.device("cpu"), recipe.cache.codec or "sparse/2")]
     refuse_loose_bounds(identities, ["The cache"], recipe.loss)
     resolve_loss(identities, ["The cache"], recipe.loss)
+
+
+def _check_on_policy(recipe: Recipe, *, has_logits: bool) -> None:
+    needs = {
+        "a --teacher on this machine, with the student's tokenizer": not has_logits,
+        "a teacher without --choices or --json-schema": recipe.sample.choices or recipe.sample.json_schema,
+        "a student without --quantize": recipe.student.quantize,
+        "--test, if there is --keep-replies": recipe.distill.keep_replies and not recipe.answers.data,
+        "exact targets, or the default ones": recipe.cache.tail == "bucket" or recipe.cache.codec == "sparse/1",
+    }
+    if need := next(filter(needs.get, needs), None):
+        raise InputError(f"--on-policy needs {need}.")
 
 
 def _check_test(recipe: Recipe, reader: ReplyReader, training: list[Tokenized]) -> list[Row]:

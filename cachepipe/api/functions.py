@@ -31,10 +31,11 @@ def build_cache(*, dry_run: bool = False, **keywords: Unpack[kw.CacheKeywords]) 
     """
     with calling(commands.CACHE, {**keywords, "dry_run": dry_run}) as call:
         from cachepipe.producers.teacher.build_cache import build_cache, estimate_cache
+        from cachepipe.producers.teacher.routed import build_routed_caches, estimate_routed_caches
 
         if dry_run:
-            return estimate_cache(call.recipe, call.options.gpus)
-        return build_cache(call.recipe)
+            return (estimate_routed_caches if call.recipe.teachers else estimate_cache)(call.recipe, call.options.gpus)
+        return (build_routed_caches if call.recipe.teachers else build_cache)(call.recipe)
 
 
 @listing(kw.SelectKeywords)

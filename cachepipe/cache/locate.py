@@ -3,10 +3,12 @@
 import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from cachepipe.cache.format import records
-from cachepipe.cache.format.records import Manifest, Plan, damaged, dump_record, load_record
+from cachepipe.cache.format.records import Manifest, Plan, Teachers, damaged, dump_record, load_record
 from cachepipe.cache.ledger import Ledger, read_record, wait_for
 from cachepipe.cache.sharing import shared_plan
 from cachepipe.cache.store import open_store
@@ -23,6 +25,20 @@ _PORTABLE_LOCATION = re.compile(r"/.*|(s3a?|gs|gcs|hf|https?|az|abfss?|memory):/
 
 class NoCacheError(InputError):
     """There is no cache at the location that was given."""
+
+
+class SeveralCachesError(InputError):
+    """The location holds one cache for each of several teachers, in the subfolders `names`."""
+
+    location = ""
+    names: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, store: Store, teachers: Teachers) -> Self:
+        caches = ", ".join(map(store.url, teachers.names))
+        error = cls(f"{store.location} holds one cache for each teacher.", f"Give one of them: {caches}")
+        error.location, error.names = store.location, teachers.names
+        return error
 
 
 def locate(name: str | os.PathLike[str], settings: StorageSettings) -> tuple[Store, Manifest | None]:
@@ -82,6 +98,8 @@ def ledger_of(store: Store, manifest: Manifest | None = None, *, timeout: float 
         plan = read_record(store, Plan, records.PLAN)  # a writer may have started meanwhile
         if plan is None:
             raise damaged(store.url(records.PLAN), "is missing")
+    if plan is None and (teachers := read_record(store, Teachers, records.TEACHERS)):
+        raise SeveralCachesError.of(store, teachers)
     if plan is None:
         advice = "If it has moved, give its new location." if manifest else "Give the --out of `cachepipe cache`."
         raise NoCacheError(f"There is no cache at {store.location}. {advice}")

@@ -7,6 +7,7 @@ from cachepipe.cache.format.records import Counts
 
 log = logging.getLogger(__name__)
 _MANY_DROPPED, _MANY_CUT = 0.25, 0.05  # shares of the rows
+OTHER_TEACHER = "other_teacher"  # the reason for the rows that another of [[teachers]] scores
 
 _TEMPLATE = "Pass a template that writes them, with --chat-template FILE."
 _LEFT_OUT = {
@@ -34,6 +35,7 @@ _CURES = {
     "too_few_characters": "Lower data.min_characters.",
     "too_few_loss_tokens": "Lower data.min_loss_tokens, or check the rows' masks.",
     "other_source": "Check the patterns in --source.",
+    OTHER_TEACHER: "Check this teacher's `source` in [[teachers]].",
     "over_budget": "Raise --max-tokens.",
     "overlap": "Check the files in --without.",
     "teacher_context_too_long": "Shorten the teacher's context.",
@@ -54,6 +56,9 @@ def unread_text(unread: Mapping[str, int]) -> str:
 
 def warn_of_rows(counts: Counts, *, is_sample: bool = False) -> None:
     """Log a warning for each way in which data was lost. The counts cover all rows, or a sample if `is_sample`."""
+    if others := counts.dropped.get(OTHER_TEACHER):  # those rows are not lost
+        lost = {reason: count for reason, count in counts.dropped.items() if reason != OTHER_TEACHER}
+        counts = counts.model_copy(update={"rows": counts.rows - others, "dropped": lost})
     among = f"{counts.rows:,} {'sampled ' * is_sample}row{'s' * (counts.rows != 1)}"
     if counts.unread:
         log.warning(

@@ -34,7 +34,10 @@ _WIDTH_LABELS = {"mlp_size": "MLP size", "heads": "heads", "kv_heads": "key-valu
 
 
 def describe_cache(result: CacheResult) -> str:
-    return table({"cache": result.location, **count_rows(result)})
+    tables = [
+        table({"cache": each.location, **count_rows(each)}) for each in (*(result.teachers or {}).values(), result)
+    ]
+    return "\n\n".join(tables)
 
 
 def describe_import(result: ImportResult) -> str:
@@ -57,7 +60,8 @@ def describe_estimate(estimate: CacheEstimate) -> str:
         where = ", ".join(f"{size_text(size)} on {place}" for place, size in sizes.items() if size)
         rows["teacher"] = f"{estimate.workers} worker(s) of {placement.gpus} GPU(s), each with {where}"
         rows["fits"] = f"no. {placement.advice}" if placement.advice else "yes"
-    return table(rows)
+    own = [f"{name}:\n{describe_estimate(each)}\n\n" for name, each in (estimate.teachers or {}).items()]
+    return "".join([*own, *["in all:\n"] * bool(own), table(rows)])
 
 
 def describe_inspection(result: InspectResult, shown_number: int | None = None) -> str:

@@ -135,7 +135,7 @@ DISTILL = Command(
         **_TEACHER,
         **_STUDENT,
         **_DATA,
-        **_flags("distill", "out", "keep_replies"),
+        **_flags("distill", "out", "keep_replies", "on_policy"),
         **_CONTEXT,
         **_CONSTRAINT,
         **_flags("sample", "max_new_tokens", "temperature"),
@@ -179,7 +179,7 @@ CACHE = Command(
         **_flags("cache", "hidden", "for_draft", "workers", "unit_rows", "shard_size", "nodes", "node_rank", "publish"),
         **_flags("teacher", "batch_tokens"),
     },
-    reads=("teacher", "data", "cache", "storage"),
+    reads=("teacher", "teachers", "data", "cache", "storage"),
     help={"dry_run": "Estimate the cache's tokens, size and time from a sample, and write nothing."},
 )
 INSPECT = Command("inspect", "inspect", InspectOptions)
@@ -263,12 +263,12 @@ ROUNDS = Command(
         **_CONTEXT,
         **_DATA,
         **_flags("train", "out"),
-        **_flags("rounds", "rounds", "prompts", "fixed_share", steps_per_round="steps"),
+        **_flags("rounds", "rounds", "prompts", "fixed_share", "student_engine", steps_per_round="steps"),
         **_flags("sample", "max_new_tokens"),
         **_DISTILLATION,
         **_RUN,
     },
-    reads=(*_TRAINING, "teacher", "data", "cache", "sample", "rounds"),
+    reads=(*_TRAINING, "teacher", "teachers", "data", "cache", "sample", "rounds"),
     refuses=(
         *_keys("train", "manifests", "combine", "weights", *LENGTHS, "batch_tokens", "shuffle_units", "follow"),
         *_keys("cache", "out", "tokens_only", "for_draft", "like", "reuse", "unit_rows", "workers", "nodes", "publish"),

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
 from cachepipe.config.base import Section
@@ -24,7 +24,7 @@ from cachepipe.config.models import (
     StudentSettings,
 )
 from cachepipe.config.storage import StorageSettings
-from cachepipe.config.teacher import CacheSettings, ImportSettings, TeacherSettings
+from cachepipe.config.teacher import CacheSettings, ImportSettings, RoutedTeacher, TeacherSettings
 from cachepipe.config.training import (
     LENGTHS,
     EvalSettings,
@@ -45,6 +45,7 @@ class Recipe(Section):
     """Every setting, in sections. Each command reads only the sections that it needs."""
 
     teacher: TeacherSettings = Field(default_factory=TeacherSettings)
+    teachers: list[RoutedTeacher] = Field(default=[])
     data: DataSettings = Field(default_factory=DataSettings)
     cache: CacheSettings = Field(default_factory=CacheSettings)
     select: SelectSettings = Field(default_factory=SelectSettings)
@@ -69,6 +70,24 @@ class Recipe(Section):
     def updated(self, changes: Changes) -> "Recipe":
         """Return the recipe with these values, which then count as set."""
         return self.model_copy(update={name: getattr(self, name).model_copy(update=changes[name]) for name in changes})
+
+    def by_teacher(self) -> dict[str, "Recipe"]:
+        """Map the name of each of `teachers` to a recipe that has that teacher as its `teacher`."""
+        if self.teachers and self.teacher.model:
+            raise InputError("There are both a --teacher (teacher.model) and [[teachers]].", "Leave one of them out.")
+        try:
+            own = {each.label: TeacherSettings.model_validate(each.over(self.teacher)) for each in self.teachers}
+        except ValidationError as error:
+            raise InputError(f"[[teachers]] with [teacher]: {explain(error.errors()[0])}") from None
+        return {name: self.model_copy(update={"teacher": teacher}) for name, teacher in own.items()}
+
+    @field_validator("teachers")
+    @classmethod
+    def _distinct_names(cls, teachers: list[RoutedTeacher]) -> list[RoutedTeacher]:
+        names = [each.label.lower() for each in teachers]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two are called {repeated}. Give each its own source, and a `name` if those are alike")
+        return teachers
 
 
 def load_recipe(
@@ -123,11 +142,12 @@ def required(value: Value | None, flag: str, key: str) -> Value:
 def recipe_toml(recipe: Recipe, sections: Sequence[str]) -> str:
     """Return these sections as TOML that `--recipe` can read, with every default written out."""
     dumped = recipe.model_dump(mode="json", exclude_none=True)
-    tables = (
-        "\n".join([f"[{name}]", *(f"{key} = {_toml_value(value)}" for key, value in dumped[name].items())])
-        for name in sections
-    )
-    return "\n\n".join(tables) + "\n"
+    tables = [(f"[{name}]", dumped[name]) for name in sections if name != "teachers"]
+    if "teachers" in sections:  # their defaults come from [teacher], so they are not written out
+        own = (each.model_dump(mode="json", exclude_none=True, exclude_unset=True) for each in recipe.teachers)
+        tables += [("[[teachers]]", values) for values in own]
+    lines = ([title, *(f"{key} = {_toml_value(value)}" for key, value in values.items())] for title, values in tables)
+    return "\n\n".join(map("\n".join, lines)) + "\n"
 
 
 def _toml_value(value: object) -> str:

@@ -1,13 +1,13 @@
-"""The tables that stage one reads to make a cache: `[teacher]`, `[cache]` and `[imports]`."""
+"""The tables that stage one reads to make a cache: `[teacher]`, `[[teachers]]`, `[cache]` and `[imports]`."""
 
 import math
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, ByteSize, Field, JsonValue, field_validator, model_validator
 
-from cachepipe.config.base import Section, Seed, TokenCount
+from cachepipe.config.base import OneOrMany, Section, Seed, TokenCount
 from cachepipe.config.models import DraftMethod, ModelSettings
 
 StateDtype = Literal["bf16", "int8", "fp32"]
@@ -77,6 +77,10 @@ class TeacherSettings(ModelSettings):
         given = {key: self.vllm[key] for key in _VLLM_MODEL_CHANGES if key in self.vllm and self.runs_in == "vllm"}
         return {key: value for key, value in given.items() if key != "load_format" or value == "dummy"}
 
+    def vllm_for_any_model(self) -> dict[str, JsonValue]:
+        """Return the vLLM arguments that also suit a student: those that neither change nor split the model."""
+        return {key: value for key, value in self.vllm.items() if key not in (*_VLLM_MODEL_CHANGES, *_VLLM_SIZES)}
+
     @field_validator("server")
     @classmethod
     def _plain_url(cls, url: str | None) -> str | None:
@@ -109,6 +113,31 @@ class TeacherSettings(ModelSettings):
             raise ValueError(
                 f"devices_per_worker is {self.devices_per_worker}, and vLLM's sizes make {stated}; set one"
             )
+        return self
+
+
+class RoutedTeacher(TeacherSettings):
+    """One of several teachers, for `cache` and `rounds`. It takes any key of `[teacher]`, which gives its defaults."""
+
+    source: OneOrMany = Field(min_length=1)
+    """The rows that this teacher scores: one or more patterns, as in `select --source`."""
+    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")
+    """The name of its cache and its metrics: by default from the first pattern, such as `math` for `math.jsonl`."""
+
+    @property
+    def label(self) -> str:
+        return self.name or re.sub("[^A-Za-z0-9]+", "-", re.sub(r"\.[a-z.]*$", "", self.source[0])).strip("-")[:64]
+
+    def over(self, shared: TeacherSettings) -> dict[str, Any]:
+        """Return this teacher's keys of `[teacher]`, with those of `shared` for the ones that it leaves out."""
+        own = self.model_dump(exclude_unset=True, exclude={"source", "name"})
+        prompts = {"system_prompt", "system_prompt_file"}
+        return shared.model_dump(exclude_unset=True, exclude=prompts if prompts & own.keys() else None) | own
+
+    @model_validator(mode="after")
+    def _is_named(self) -> Self:
+        if not (self.model and self.label):
+            raise ValueError(f"the teacher of {self.source[0]} needs a {'name' if self.model else 'model'}")
         return self
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, JsonValue, model_validator
 
 from cachepipe.config.base import Changeable, Names, Numbers, Section, Seed, TokenCount, one_or_many
 from cachepipe.core.divergences import DivergenceName
@@ -258,9 +258,15 @@ class RoundsSettings(Section):
     """The maximum number of held-out prompts that the student answers in an evaluation."""
     sparse: bool = False
     """Use the sparse targets that `[cache]` describes, in place of exact ones."""
+    student_engine: Changeable[Literal["transformers", "vllm"]] = "transformers"
+    """The library in which the student samples. `vllm` takes the new weights after each round."""
+    vllm: Changeable[dict[str, JsonValue]] = Field(default={})
+    """Arguments for the student's vLLM, such as `{ gpu_memory_utilization = 0.5 }`. That share is 0.3 by default."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.steps > self.prompts:
             raise ValueError("a round needs at least as many prompts as steps")
+        if fixed := self.vllm.keys() & {"model", "tokenizer", "runner", "worker_extension_cls", "tensor_parallel_size"}:
+            raise ValueError(f"vllm.{min(fixed)} cannot be set, since each rank serves its own copy of the student")
         return self

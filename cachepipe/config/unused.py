@@ -47,6 +47,9 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
         ("loss.control_variate", lacks_forward_kl, "without forward KL"),
         ("loss.tail_weight", lacks_forward_kl, "without forward KL"),
         ("loss.ce_weight", own_replies_only, "without --fixed-share: only rows that keep their own reply get it"),
+        ("rounds.student_engine", recipe.rounds.fixed_share == 1, "with --fixed-share 1, where no row is sampled"),
+        ("rounds.vllm", recipe.rounds.student_engine != "vllm", "without --student-engine vllm"),
+        ("sample.batch_size", command == "rounds" and recipe.rounds.student_engine == "vllm", "in vLLM"),
         ("train.follow_timeout", not train.follow, "without --follow"),
         ("train.combine", len(train.manifests) == 1, "on a single cache"),
         ("train.parallel", train.workers == 1, "with one worker"),
@@ -84,6 +87,8 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
 
 def _engine_conditions(command: str, recipe: Recipe) -> Iterator[tuple[str, bool, str]]:
     runs_in = recipe.teacher.runs_in
+    if recipe.teachers and command in ("cache", "rounds"):  # [teacher] then holds defaults for engines of any kind
+        return
     if command == "eval" or (command == "cache" and recipe.cache.tokens_only):
         because = "on `cachepipe eval`, which runs transformers" if command == "eval" else "with --tokens-only"
         yield from ((f"teacher.{key}", True, because) for key in ENGINE_KEYS)

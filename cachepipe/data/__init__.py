@@ -4,6 +4,7 @@ The two halves share the types in `rows.py`, and do not import each other:
 
     reading/      sources to rows: `open_corpus(settings).read(start, stop)` returns `Row`s
     rendering/    rows to tokens:  `Renderer(tokenizer, settings).render(rows)` returns tokenised documents
+    routing.py    matches rows' sources against patterns, and sends each row to its teacher
     splitting.py  uses both, to choose a corpus's train/eval split
     teacher_context.py  uses both, to read the system prompt and the examples that only the teacher sees
 """
@@ -21,6 +22,7 @@ from cachepipe.data.rendering.renderer import Renderer
 from cachepipe.data.rendering.split import FEWEST_COMMON_ROWS, SAMPLE_ROWS, SMALL_DATA_ROWS, Splitter, normalised
 from cachepipe.data.rendering.stops import StopTokens
 from cachepipe.data.rendering.template_set import markup_pattern, template_fingerprint
+from cachepipe.data.routing import Router, matching_patterns
 from cachepipe.data.rows import (
     BROKEN_REPLY,
     Chat,
@@ -52,6 +54,7 @@ __all__ = [
     "Message",
     "Passage",
     "Renderer",
+    "Router",
     "Row",
     "Skipped",
     "Splitter",
@@ -68,6 +71,7 @@ __all__ = [
     "keeping_datasets",
     "make_renderer",
     "markup_pattern",
+    "matching_patterns",
     "normalised",
     "open_corpus",
     "policy_field",

@@ -141,6 +141,7 @@ class Row:
     unread: tuple[str, ...] = ()  # the non-empty fields and nested keys that were not read into `content`
     teacher_system: str = ""  # the chat's own system message, if it was moved to the teacher
     others: tuple[tuple[str, Any], ...] = ()  # the fields that `sample` carries through, if the corpus keeps them
+    origin: str = ""  # for a line from `sample`, the location of the row that it answers
 
     @property
     def location(self) -> str:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
 from multiprocessing import active_children
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -67,19 +68,24 @@ class VllmEngine:
 
     With `taps`, it is a pooling engine, and gives the states that enter those blocks beside the final ones. With None
     it generates. Requests join the engine's queue at once. By default vLLM works through that in a process of its own,
-    so it goes on while we use an earlier result.
+    so it goes on while we use an earlier result. `table` is the recipe's table that has its `vllm` arguments.
     """
 
     name = "vLLM"
 
     def __init__(
-        self, source: ModelSource, settings: TeacherSettings, devices: list[torch.device], taps: Sequence[int] | None
+        self,
+        source: ModelSource,
+        settings: TeacherSettings,
+        devices: list[torch.device],
+        taps: Sequence[int] | None,
+        table: str = "teacher",
     ) -> None:
         others = active_children()
         with _starting():
             arguments = engine_arguments(source, settings, devices, taps)
             vllm = _import_vllm(needed=arguments.keys() - settings.vllm.keys())
-            _require_known(settings, [field.name for field in dataclasses.fields(vllm.EngineArgs)])
+            _require_known(settings, table, [field.name for field in dataclasses.fields(vllm.EngineArgs)])
             if taps is not None:
                 arguments["pooler_config"] = vllm.config.PoolerConfig(task="token_embed", use_activation=False)
             try:
@@ -88,7 +94,7 @@ class VllmEngine:
                 cause = " ".join(str(error).split())[:600].rstrip(".") or type(error).__name__
                 raise EngineError(
                     f"vLLM cannot start {source.name}: {cause}. See its log above. "
-                    "--set teacher.vllm.KEY=VALUE passes it any argument."
+                    f"--set {table}.vllm.KEY=VALUE passes it any argument."
                 ) from error
         self._vllm = vllm
         self._reaper = _reaper([child.pid for child in active_children() if child not in others and child.pid])
@@ -128,6 +134,19 @@ class VllmEngine:
             return checked_reply(self.name, ids, logprobs, output.finish_reason, sampling, self._vocab_size)
 
         return result
+
+    def reload(self, folder: Path) -> None:
+        """Replace the weights with those in a folder, and forget the prefixes that the old ones computed."""
+        with _explained():
+            self._engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+            is_reset = self._engine.reset_prefix_cache()
+        if not is_reset:
+            raise EngineError("vLLM has kept prefixes that were computed with earlier weights. Run again to resume.")
+
+    def weights_checksum(self) -> int:
+        """Return the checksum of the weights that it serves. It must have the `vllm_checksum.Checksum` extension."""
+        with _explained():
+            return sum(self._engine.collective_rpc("weights_checksum"))
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -224,10 +243,10 @@ def _import_vllm(*, needed: Set[str]) -> Any:
     return vllm
 
 
-def _require_known(settings: TeacherSettings, known: list[str]) -> None:
+def _require_known(settings: TeacherSettings, table: str, known: list[str]) -> None:
     for key in settings.vllm.keys() - known:
         (nearest,) = difflib.get_close_matches(key, known, n=1, cutoff=0)
-        raise InputError(f"teacher.vllm.{key} is not an argument of vLLM's engine. Did you mean {nearest}?")
+        raise InputError(f"{table}.vllm.{key} is not an argument of vLLM's engine. Did you mean {nearest}?")
 
 
 def _reaper(pids: list[int]) -> subprocess.Popen[bytes]:

@@ -75,7 +75,8 @@ def model_card(run: Run, lineage: Lineage, name: str, result: ExportResult, *, h
 
 def _learned_context(run: Run) -> bool:
     if run.record.command == "rounds":
-        return "+context" in run.record.identity["caches"].get("tokens_codec", "")
+        teachers = [run.record.identity, *run.record.identity.get("teachers", {}).values()]
+        return any("+context" in each["caches"].get("tokens_codec", "") for each in teachers)
     return run.provenance.learned_context
 
 

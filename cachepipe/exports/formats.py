@@ -264,7 +264,7 @@ def _tokenizer(recipe: Recipe, student: ModelSource, *, on_policy: bool) -> Any:
     if student.has_tokenizer():
         return student.tokenizer()
     if on_policy:
-        return teacher_source(recipe.teacher, recipe.storage).tokenizer()
+        return teacher_source(next(iter(recipe.by_teacher().values()), recipe).teacher, recipe.storage).tokenizer()
     names = recipe.train.manifests  # if this is empty, training reports it
     return cached_tokenizer(open_ledger(names[0], recipe.storage)) if names else None
 

@@ -3,127 +3,34 @@
 import logging
 import math
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
-import numpy as np
-import torch
-
-from cachepipe.cache.format.records import Counts, Identity, commit_name
-from cachepipe.cache.ledger import Ledger
-from cachepipe.cache.store import open_store
-from cachepipe.cache.writing.plan import adopt_plan, new_plan
-from cachepipe.cache.writing.writer import Writer
-from cachepipe.config.data import DataSettings
-from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import TrainSettings
 from cachepipe.core.documents import Policy, Reply, Split, Tokenized
 from cachepipe.core.shuffling import permutation
-from cachepipe.data import Corpus, Renderer, Splitter, TeacherContext, make_renderer
-from cachepipe.errors import InputError
-from cachepipe.models.devices import available_devices
 from cachepipe.models.generation import generate
-from cachepipe.producers.teacher.base import Teacher, store_assets
-from cachepipe.producers.teacher.engine_scorer import EngineScorer
-from cachepipe.producers.teacher.transformers_teacher import TransformersScorer
+from cachepipe.on_policy.prompts import PickedRow, Prompts, RoundsSpec
+from cachepipe.on_policy.scoring import RoundScorer
+from cachepipe.on_policy.student_engine import StudentEngine
 from cachepipe.results.training import CacheUse
 from cachepipe.sampling.prompt_checks import warn_of_cut_replies
+from cachepipe.sampling.repliers import Question
 from cachepipe.student.objective import DistillObjective
 from cachepipe.training.data.collate import Collator
 from cachepipe.training.data.loader import Batch, capped
-from cachepipe.training.data.sampler import Example, ZippedCaches
+from cachepipe.training.data.sampler import Example
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.objective import Objective
 
 log = logging.getLogger(__name__)
-SCRATCH_CACHE = "rounds-cache"  # in the run's folder
-
-
-@dataclass(frozen=True)
-class RoundsSpec:
-    """Everything that a rank needs to make its rounds. It has been checked, and no weights have loaded yet."""
-
-    recipe: Recipe
-    scratch: Path
-    teacher: Teacher
-    tokenizer: Any
-    identity: Identity
-    data: DataSettings
-    corpus: Corpus
-    teacher_positions: int | None
-    splitter: Splitter
-    context: TeacherContext
-
-    def renderer(self) -> Renderer:
-        return make_renderer(self.tokenizer, self.data, self.context, self.teacher_positions, self.splitter)
-
-
-@dataclass(frozen=True)
-class PickedRow:
-    """A usable row, rendered as a prompt to answer or, if it is `fixed`, as documents with its own reply."""
-
-    position: int  # in the order of rows, just after this row
-    documents: list[Tokenized]
-    fixed: bool
-
-
-class Prompts:
-    """The rows in a seeded order, for any number of passes. Each becomes a prompt, or keeps its own reply."""
-
-    def __init__(self, spec: RoundsSpec) -> None:
-        self._spec, self.renderer = spec, spec.renderer()
-        self.dropped: Counter[str] = Counter()
-
-    def of(self, split: Split, *, start: int, taken: int) -> Iterator[PickedRow]:
-        """Yield the usable rows of a split from position `start`, given that `taken` rows came before.
-
-        The eval split ends after one pass, and the train split repeats without end.
-        """
-        spec, rows = self._spec, self._spec.corpus.rows or 0
-        share, position, last_found = spec.recipe.rounds.fixed_share, start, start
-        while position < (rows if split == "eval" else last_found + 2 * rows):
-            (row,) = spec.corpus.read(index := self._index(position, rows), index + 1)
-            position += 1
-            if spec.splitter(row.content) != split:
-                continue
-            if fixed := math.floor((taken + 1) * share) > math.floor(taken * share):
-                rendered = self.renderer.render([row])
-                documents, dropped = rendered.documents, rendered.dropped
-            else:
-                prompt = self.renderer.prompt_to_answer(row, spec.recipe.sample.max_new_tokens)
-                documents, dropped = ([], {prompt: 1}) if isinstance(prompt, str) else ([prompt], {})
-            self.dropped.update(dropped if split == "train" and position <= rows else {})
-            if documents:
-                taken, last_found = taken + 1, position
-                yield PickedRow(position, documents, fixed)
-        if split == "train":
-            needs = "a prompt and a reply" if share else "a prompt"
-            raise InputError(
-                f"No training row has {needs} that fits (dropped: {dict(self.dropped)}). Check the data's fields, "
-                "--max-length and --eval-fraction."
-            )
-
-    def _index(self, position: int, rows: int) -> int:
-        """Return the row at a position. A stride that is coprime to the number of rows visits each row once.
-
-        Stopped runs resume by their position, so this order must not change.
-        """
-        epoch, offset = divmod(position, rows)
-        first, stride = np.random.PCG64([self._spec.recipe.train.seed, epoch]).random_raw(2).tolist()
-        while math.gcd(stride, rows) != 1:
-            stride += 1
-        return int((first + offset * stride) % rows)
 
 
 class OnPolicyLoader:
-    """A `DataLoader` that makes each round's documents on demand, with the student's current weights.
-
-    Each rank answers and scores its share of a round as one unit of a scratch cache, which all ranks then read.
-    """
+    """A `DataLoader` that makes each round's documents on demand, with the student's current weights."""
 
     same_eval_examples = False
 
@@ -135,24 +42,19 @@ class OnPolicyLoader:
         self._spec, self._objective, self._collator, self._dist = spec, objective, collator, dist
         self._settings, self._prompts, self._position = recipe.rounds, Prompts(spec), 0
         self.expected_steps = self._settings.rounds * self._settings.steps
-        devices = available_devices(recipe.teacher.devices, role="teacher")
-        span = 1 if recipe.teacher.server else recipe.teacher.span
-        own = [devices[(dist.local_rank * span + index) % len(devices)] for index in range(span)]
-        self._scorer = spec.teacher.load(spec.identity, own)
-        self._teacher_device = own[0]
-        if dist.device.type == "cuda":
-            torch.cuda.set_device(dist.device)
-        self._ledger = dist.on_main(self._fresh_cache)
-        self._cache = ZippedCaches.of(self._ledger)
-        self._next_unit = 0
-        self._own_units: dict[Split, int] = {}
+        dist.on_main(partial(shutil.rmtree, spec.scratch, ignore_errors=True))
+        self._scorers = [RoundScorer(spec, number, dist) for number in range(len(spec.teachers))]
+        has_engine = self._settings.student_engine == "vllm" and self._settings.fixed_share < 1
+        self._engine = StudentEngine(recipe, objective, dist, spec.scratch) if has_engine else None
+        self._teacher_tokens = [0] * len(spec.teachers)  # that each teacher has scored for training
         self._replies = self._cut_replies = self._cut_at_warning = 0  # on this rank, since the start or the resume
 
     def state_dict(self) -> dict[str, Any]:
-        return {"place": self._position}  # stored checkpoints have this key
+        return {"place": self._position, "teacher_tokens": [*self._teacher_tokens]}  # stored checkpoints have "place"
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._position = state.get("place", 0)
+        self._teacher_tokens = [*state.get("teacher_tokens", self._teacher_tokens)]
 
     def length_used(self, steps_done: int) -> int:
         return math.ceil(steps_done / self._settings.steps)
@@ -168,7 +70,9 @@ class OnPolicyLoader:
             position = self._position = picked[-1].position
             if self._prompts.dropped.total() > already_dropped:
                 log.info("Rows dropped so far: %s", dict(self._prompts.dropped))
-            examples = self._produce("train", picked)
+            examples = list(chain.from_iterable(self._produce("train", picked)))
+            for example in examples:
+                self._teacher_tokens[example.caches[0]] += example.tokens
             examples = [examples[index] for index in permutation(len(examples), self._spec.recipe.train.seed, number)]
             for step in range(settings.steps):
                 own, last = examples[step :: settings.steps], step == settings.steps - 1
@@ -179,7 +83,8 @@ class OnPolicyLoader:
 
     def eval_examples(self) -> Iterator[Example]:
         picked = list(islice(self._prompts.of("eval", start=0, taken=0), self._settings.eval_prompts))
-        return capped(iter(self._produce("eval", picked)), self._spec.recipe.eval.max_tokens)
+        loss_tokens = self._spec.recipe.eval.max_tokens / len(self._scorers)
+        return chain.from_iterable(capped(iter(examples), loss_tokens) for examples in self._produce("eval", picked))
 
     def prompt_documents(self) -> Iterator[Tokenized]:
         for split in ("eval", "train"):
@@ -189,76 +94,69 @@ class OnPolicyLoader:
         return next(self.prompt_documents())
 
     def mixed_caches(self) -> list[CacheUse]:
-        return []
+        if not self._spec.recipe.teachers:
+            return []
+        total, passes = sum(self._teacher_tokens) or 1, self._position / (self._spec.corpus.rows or 1)
+        pairs = zip(self._spec.teachers, self._teacher_tokens, strict=True)
+        return [CacheUse(location=teacher.name, share=tokens / total, passes=passes) for teacher, tokens in pairs]
 
-    def _fresh_cache(self) -> Ledger:
-        folder = self._spec.scratch
-        shutil.rmtree(folder, ignore_errors=True)
-        identity = self._spec.identity.storing(context=self._spec.identity.has_context, policies=True)
-        plan = new_plan(identity, unit_rows=self._settings.prompts, units=None, order_seed=None)
-        ledger = adopt_plan(open_store(str(folder), self._spec.recipe.storage), plan)
-        store_assets(ledger, self._spec.tokenizer, self._scorer)
-        return ledger
+    def close(self) -> None:
+        for each in (*self._scorers, *filter(None, [self._engine])):
+            each.close()
 
-    def _produce(self, split: Split, picked: Sequence[PickedRow]) -> list[Example]:
-        """Answer, score and commit this rank's share of the rows, and return every rank's documents."""
-        dist = self._dist
+    def _produce(self, split: Split, picked: Sequence[PickedRow]) -> list[list[Example]]:
+        """Answer and score this rank's share of the rows. Returns, for each teacher, the documents of all ranks."""
+        dist, by_teacher = self._dist, []
         share = picked[len(picked) * dist.rank // dist.world_size : len(picked) * (dist.rank + 1) // dist.world_size]
-        units = range(self._next_unit, self._next_unit + dist.world_size)
-        self._next_unit = units.stop
-        # After this call every rank's unit is committed, and no rank still reads the previous round.
-        dist.together(lambda: self._write_unit(units[dist.rank], share))
-        self._drop(self._own_units.get(split))
-        self._own_units[split] = units[dist.rank]
-        examples = [example for unit in units for example in self._cache.examples(unit, held_out=None) or []]
-        on_policy = [not row.fixed for row in picked for _ in row.documents]
-        return [example._replace(on_policy=flag) for example, flag in zip(examples, on_policy, strict=True)]
+        if self._engine and picked:
+            self._engine.update(picked[0].documents[0].input_ids)
+        answered = iter(dist.together(partial(self._answer, [row for row in share if not row.fixed])))
+        share = [row if row.fixed else replace(row, documents=[next(answered)]) for row in share]
+        for number, scorer in enumerate(self._scorers):
+            examples = scorer.score(split, [each for row in share if row.teacher == number for each in row.documents])
+            on_policy = [not row.fixed for row in picked if row.teacher == number for _ in row.documents]
+            by_teacher.append([each._replace(on_policy=flag) for each, flag in zip(examples, on_policy, strict=True)])
+        return by_teacher
 
-    def _write_unit(self, unit: int, share: Sequence[PickedRow]) -> None:
-        replies = iter(self._answer([(row.position, row.documents[0]) for row in share if not row.fixed]))
-        to_score = [each for row in share for each in (row.documents if row.fixed else [next(replies)])]
-        if isinstance(self._scorer, TransformersScorer):  # a resumed run must repeat an unbroken one exactly
-            self._scorer.forget_prefixes()
-        shard_size, device = self._spec.recipe.cache.shard_size, self._teacher_device
-        with Writer(self._ledger, rank=self._dist.rank, shard_size=shard_size, device=device) as writer:
-            for scored in self._scorer.score(to_score):
-                writer.add(unit, scored.collect, scored.size)
-            writer.commit(unit, Counts(rows=len(share)))
-
-    def _answer(self, prompts: Sequence[tuple[int, Tokenized]]) -> list[Tokenized]:
-        spec, objective = self._spec, self._objective
-        eos_ids = objective.eos_ids(spec.tokenizer)
-        with objective.autocast():
-            replies = generate(
-                objective.backbone,
-                [prompt.input_ids for _, prompt in prompts],
-                [(spec.recipe.sample.seed, position) for position, _ in prompts],
-                spec.recipe.sample,
-                max_length=[len(prompt.input_ids) + self._reply_room(prompt) for _, prompt in prompts],
-                eos_ids=eos_ids,
-                vocab_size=spec.identity.targets.vocab_size,
-            )
+    def _answer(self, rows: Sequence[PickedRow]) -> list[Tokenized]:
+        """Have the student answer each row's prompt."""
+        spec, eos_ids = self._spec, self._objective.eos_ids(self._spec.teachers[0].tokenizer)
+        replies = self._sample(list(map(self._question, rows)), eos_ids) if rows else []
         self._replies += len(replies)
-        self._cut_replies += sum(reply.ids[-1] not in eos_ids for reply in replies)
+        self._cut_replies += sum(not len(ids) or ids[-1] not in eos_ids for ids, _ in replies)
         if self._cut_replies > 10 * self._cut_at_warning:  # warn at the first, and then at each tenfold increase
             self._cut_at_warning = cut = self._cut_replies
-            warn_of_cut_replies(cut, self._replies, spec.recipe.sample, spec.data.max_length, by_engine=False)
-        return [self._answered(prompt, reply) for (_, prompt), reply in zip(prompts, replies, strict=True)]
+            warn_of_cut_replies(
+                cut, self._replies, spec.recipe.sample, spec.data.max_length, by_engine=bool(self._engine)
+            )
+        documents = []
+        for row, (ids, logprobs) in zip(rows, replies, strict=True):
+            document = row.documents[0].followed_by(ids)
+            if logprobs is not None and spec.recipe.sample.is_unaltered:
+                document = replace(document, policy=Policy(self._objective.student.spec.id, logprobs))
+            documents.append(document)
+        return documents
 
-    def _answered(self, prompt: Tokenized, reply: Reply) -> Tokenized:
-        document = prompt.followed_by(reply.ids)
-        if reply.logprobs is None or not self._spec.recipe.sample.is_unaltered:
-            return document
-        return replace(document, policy=Policy(self._objective.student.spec.id, reply.logprobs))
+    def _sample(self, questions: Sequence[Question], eos_ids: Sequence[int]) -> list[Reply]:
+        vocab_size = min(each.identity.targets.vocab_size for each in self._spec.teachers)
+        if self._engine:
+            return self._engine.answer(questions, eos_ids, vocab_size)
+        with self._objective.autocast():
+            return generate(
+                self._objective.backbone,
+                [each.prompt for each in questions],
+                [each.seed for each in questions],
+                self._spec.recipe.sample,
+                max_length=[each.max_length for each in questions],
+                eos_ids=eos_ids,
+                vocab_size=vocab_size,
+            )
 
-    def _reply_room(self, prompt: Tokenized) -> int:
-        """Return how many tokens fit after a prompt, within the limits of the data and of a scoring engine."""
-        room = self._prompts.renderer.reply_room(prompt)
-        if isinstance(self._scorer, EngineScorer) and (longest := self._scorer.longest_text):
-            return min(room, max(1, longest - len(prompt.for_teacher.input_ids)))
-        return room
-
-    def _drop(self, unit: int | None) -> None:
-        if unit is not None and (commit := self._ledger.find_commit(unit)):
-            for name in (commit_name(unit), *(file.name for file in commit.files())):
-                self._ledger.store.delete(name)
+    def _question(self, row: PickedRow) -> Question:
+        """Ask for a reply that fits within the limits of the data and of a scoring engine."""
+        (prompt,), settings = row.documents, self._spec.recipe.sample
+        room = self._prompts.renderers[row.teacher].reply_room(prompt)
+        if longest := self._scorers[row.teacher].longest_text:
+            room = min(room, max(1, longest - len(prompt.for_teacher.input_ids)))
+        max_length, seed = len(prompt.input_ids) + room, (settings.seed, row.position)
+        return Question(prompt.input_ids, max_length, seed, prompt.source, needs_logprobs=settings.is_unaltered)

@@ -44,6 +44,8 @@ def summary(result: DistillResult) -> list[str]:
     source = "replies and their probabilities" if result.learned_from == "logits" else "text alone, without logits"
     sentences = [f"The student, {student}, was trained on {result.training_documents:,} replies from {teacher}."]
     sentences.append(f"It learned from the {source}.")
+    if rounds := result.on_policy:
+        sentences.append(f"It then had {rounds} round{'s' * (rounds > 1)} of training on its own replies.")
     if result.answers.accuracy is None:
         sentences.append(
             "There were no gold answers, so agreeing with the teacher does not show that an answer is right."

@@ -117,7 +117,7 @@ def _held_out(run: StoredRun, metric: str) -> list[Any]:
     if run.command == "rounds":  # the student answers prompts, which the seed chooses
         rounds = [identity.get("rounds", {}).get(key) for key in ("eval_prompts", "fixed_share")]
         others = [identity.get(key) for key in ("caches", "sources", "data", "template", "split", "sample", "eval")]
-        return [*others, *rounds, train.get("seed"), skip_first]
+        return [*others, *rounds, identity.get("teachers"), train.get("seed"), skip_first]
     # The documents come in a fixed order, so the count differs with eval.max_tokens, loss.skip_first and --follow.
     loss_tokens = run.evaluations(metric)[0].get("loss_tokens")
     if eval_cache := identity.get("eval_cache"):

@@ -159,7 +159,9 @@ def _settings(path: Path, identity: dict[str, Any]) -> dict[str, JsonValue]:
     else:
         recipe = load_recipe(path)
         tables = recipe.model_dump(mode="json", include=recipe.model_fields_set - {"log"})
-        if teacher := tables.get("teacher"):
+        for routed, values in zip(recipe.teachers, tables.pop("teachers", []), strict=True):
+            tables[f"teachers.{routed.label}"] = values
+        for teacher in (values for name, values in tables.items() if name.startswith("teacher")):
             prompt = teacher["system_prompt"]
             teacher["system_prompt"] = prompt and f"sha256 {hashlib.sha256(prompt.encode()).hexdigest()[:8]}"
             teacher["vllm"] = engine_record(teacher["vllm"])

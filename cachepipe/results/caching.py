@@ -33,6 +33,7 @@ class CacheResult(DocumentCounts):
     bytes_per_token: float | None
     head_mass: float | None
     aligned_tokens: int
+    teachers: dict[str, "CacheResult"] | None = None  # with `[[teachers]]`. The other fields are then totals.
 
 
 class Alignment(Result):
@@ -89,3 +90,4 @@ class CacheEstimate(DocumentCounts):
     seconds: float | None
     workers: int
     placement: TeacherPlacement | None
+    teachers: dict[str, "CacheEstimate"] | None = None  # as in `CacheResult`

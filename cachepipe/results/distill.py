@@ -42,5 +42,6 @@ class DistillResult(Result):
     bytes: int
     learned_from: LearnedFrom
     training_documents: int
-    cache: str
-    run: str
+    on_policy: int = 0  # rounds
+    cache: str  # of the teacher's replies
+    run: str  # the last one

@@ -13,7 +13,13 @@ from torch import Tensor
 
 from cachepipe.errors import first_line
 from cachepipe.models.backbone import Backbone
-from cachepipe.models.saving import BadExportError, check_folder, complete_folder, save_tokenizer_files
+from cachepipe.models.saving import (
+    BadExportError,
+    check_folder,
+    complete_folder,
+    convert_weights_,
+    save_tokenizer_files,
+)
 from cachepipe.models.transforms.lora import base_weights, merged_weights, save_adapter
 from cachepipe.models.transforms.quantize import save_quantized
 from cachepipe.models.transforms.surgery import rebuild
@@ -67,6 +73,11 @@ def write_student(student: Student, weights: dict[str, Tensor], folder: Path) ->
         _write_model(student, merged_weights(student.model, weights), folder)
 
 
+def write_for_engine(student: Student, weights: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+    """Write the student as a plain model in `dtype`, with any adapter merged."""
+    _write_model(student, merged_weights(student.model, weights) if student.adapter else weights, folder, dtype)
+
+
 def check_student(spec: StudentSpec, folder: Path, input_ids: Tensor, expected: Tensor, tolerance: float) -> None:
     """Require each model that `write_student` has put in the folder to give the trained model's logits."""
     for each in (folder, folder / "adapter"):
@@ -74,7 +85,9 @@ def check_student(spec: StudentSpec, folder: Path, input_ids: Tensor, expected: 
             check_folder(each, input_ids, expected, tolerance, spec.settings)
 
 
-def _write_model(student: Student, weights: dict[str, Tensor], folder: Path) -> None:
+def _write_model(
+    student: Student, weights: dict[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32
+) -> None:
     """Write a plain model with these weights. It is rebuilt, so it lacks the modules that training has added."""
     spec, config = student.spec, copy.deepcopy(student.model.config)
     for part in (config, config.get_text_config(decoder=True)):
@@ -82,6 +95,8 @@ def _write_model(student: Student, weights: dict[str, Tensor], folder: Path) -> 
     try:
         widened = {name: weight.float() if weight.is_floating_point() else weight for name, weight in weights.items()}
         model = rebuild(student.model, config, widened)
+        if dtype != torch.float32:
+            convert_weights_(model, dtype)
         if spec.settings.quantize:
             save_quantized(model, spec.settings, folder)
         else:

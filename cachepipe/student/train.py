@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cachepipe.cache.ledger import Ledger
+from cachepipe.cache.locate import SeveralCachesError
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import LossSettings, TrainSettings
 from cachepipe.errors import InputError
@@ -32,7 +33,7 @@ from cachepipe.student.loss_spec import (
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.provenance import FOLDER, Origins, with_lineage, write_provenance
 from cachepipe.student.tokenizer import checked_tokenizer
-from cachepipe.training.data.caches import check_combination
+from cachepipe.training.data.caches import check_combination, with_teachers_caches
 from cachepipe.training.data.loader import CacheLoader, DataLoader
 from cachepipe.training.data.sampler import ZippedCaches
 from cachepipe.training.job import RunSetup, Trainee, TrainJob, prepare_run, with_defaults
@@ -70,7 +71,10 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
     check_combination(recipe.train)
     source = student_source(recipe.student, recipe.storage)
     _ = source.config  # report a mistyped student before waiting for a cache
-    run = prepare_run(TRAIN, recipe, loss_defaults, dry_run=dry_run)
+    try:
+        run = prepare_run(TRAIN, recipe, loss_defaults, dry_run=dry_run)
+    except SeveralCachesError as several:
+        return prepare(with_teachers_caches(recipe, several), dry_run=dry_run)
     recipe, data = run.recipe, run.data
 
     own_id = None if dry_run else student_id(source, recipe.student, recipe.train.seed)

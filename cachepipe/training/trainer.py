@@ -111,6 +111,7 @@ def _started(job: TrainJob, dist: DistContext) -> Iterator["Trainer"]:
         if dist.is_main:
             stack.enter_context(logging_to_file(job.folder.path))
         trainer = Trainer(job, dist)
+        stack.callback(trainer.loader.close)
         if dist.device.type == "cpu" and saves_memory(trainer.job.recipe.train, dist):
             stack.enter_context(releasing_memory())  # or the heap would keep most of what those settings free
         trainer.resume()
@@ -330,6 +331,9 @@ class Trainer:
             metrics["caches"] = [
                 cache.to_dict() | finite_or_none(by_cache.get(number, {})) for number, cache in enumerate(caches)
             ]
+            name = self.objective.best_metric
+            for each in (each for each in metrics["caches"] if each.get(name) is not None):
+                log.info("Step %d, %s: %s %.4f", state.step, each["location"], name, each[name])
         self.logger.log("eval", state.step, metrics)
         if self.dist.is_main:
             evaluation.worst.save(self.job.folder.path, step=state.step, metric=self.objective.best_metric)

@@ -34,6 +34,7 @@ PLAN = "plan.json"
 MANIFEST = "manifest.json"
 ASSETS = "assets/index.json"
 END = "commits/end.json"
+TEACHERS = "teachers.json"
 MAX_RECORD_BYTES = 2**26
 MAX_UNITS = 2**22
 MAX_UNREAD_NAMES, MAX_UNREAD_NAME_LENGTH, OTHER_UNREAD = 32, 80, "(other fields)"
@@ -43,7 +44,8 @@ SPARSE_CODEC = "sparse/2"  # the default, which a new cache gets
 SPARSE_CODEC_NAMES = list(get_args(SparseCodecName))
 TokensCodec = Literal["planes/1", "planes+context/1", "planes+policy/1", "planes+context+policy/1"]
 FOR_DRAFT_KEY = "for_draft"  # in a plan's provenance: the draft method that the cache was made for
-RETOKENIZED_KEY = "retokenized"  # this key and the next are in an identity's `data`
+RETOKENIZED_KEY = "retokenized"  # this key and the next two are in an identity's `data`
+ROUTE_KEY = "teacher_source"
 CONTEXT_DROPPED_KEY = "teacher_context_dropped"
 StateCodec = Literal["bf16/1", "fp32/1", "int8/1", "int4/1", "int2/1"]
 COMPACT_BITS = {"int4/1": 4, "int2/1": 2}
@@ -338,6 +340,12 @@ class End(Record):
 
     plan: str
     units: int = Field(ge=0, le=MAX_UNITS)
+
+
+class Teachers(Record):
+    """Marks a folder that holds one cache for each of several teachers, in the subfolders with these names."""
+
+    names: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")]] = Field(min_length=1)
 
 
 class TeacherShape(Record):

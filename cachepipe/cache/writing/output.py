@@ -29,6 +29,7 @@ from cachepipe.runtime.output import Change, Earlier, Output, differences
 log = logging.getLogger(__name__)
 CHECKED_UNITS = 256  # how many of the latest commits are checked on resuming. `Ledger.finish` checks all.
 _OWN_FOLDERS = ("assets", "shards", "commits", "_tmp")
+_OTHERS_FILES = (records.MANIFEST, records.TEACHERS, "config.json", "run.json")
 _DATA_KEYS = ("sources", "data", "template", "unit_rows")  # identity keys that may differ with --reuse
 
 
@@ -74,7 +75,7 @@ class CacheOutput(Output[CacheResult]):
             raise InputError(f"--out {store.location} is a file. Give a folder.")
         if store.size(records.PLAN) is None:
             store.require_writable_protocol()
-            names = [name for name in (records.MANIFEST, "config.json", "run.json") if store.size(name) is not None]
+            names = [name for name in _OTHERS_FILES if store.size(name) is not None]
             names += [name for folder in ("assets", "shards", "commits") for name in store.listing(folder)]
             if store.size(records.PLAN) is None:  # another node may have started meanwhile
                 if names:

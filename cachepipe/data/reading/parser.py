@@ -77,6 +77,8 @@ class RowParser:
             self._note_fields(raw_row)
             unread = state.unread_of(others, self._named_fields)
             row = Row(self.source, number, tuple(raw_row), content, self.file, context, unread)
+            if isinstance(origin := raw_row.get("origin"), str) and "finish_reason" in raw_row:
+                row = replace(row, origin=origin)
             if self.keeps_others:
                 row = replace(row, others=fields_to_carry(raw_row, carried or (), state))
             return _system_to_teacher(row, raw_row) if self.teacher_only_system else row

@@ -8,8 +8,7 @@ memory for each document. A half-written selection resumes by deciding all this 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain, groupby, islice
 from typing import TypeVar
 
@@ -23,6 +22,7 @@ from cachepipe.cache.shard import Reading
 from cachepipe.cache.writing.copying import reading_for
 from cachepipe.config.derived import SelectSettings
 from cachepipe.core.tensors import seeded_uniforms
+from cachepipe.data import matching_patterns
 from cachepipe.errors import InputError
 from cachepipe.producers.select.overlap import CONTEXT_TOKENS, Excerpt, Match, PhraseIndex
 from cachepipe.runtime.background import map_ahead
@@ -93,10 +93,7 @@ class Selection:
 
     def patterns_for(self, source: str) -> Sequence[str]:
         """Return those patterns of --source that match a document's source, such as "web/part-1.jsonl:12"."""
-        name, _, line = source.rpartition(":")
-        patterns = tuple(self.settings.sources)
-        by_line = [each for each in patterns if ":" in each and _matches(each, source)]
-        return [*_patterns_for_name(patterns, name or line), *by_line]
+        return matching_patterns(tuple(self.settings.sources), source)
 
     def length(self, entry: Entry) -> int:
         return min(entry.tokens, self.settings.max_length or entry.tokens)
@@ -254,14 +251,3 @@ def _each_unit(selection: Selection, function: Callable[[int], Result], name: st
         for result in map_ahead(function, range(units), selection.parent.store.threads):
             yield result
             bar.update()
-
-
-@lru_cache(4096)
-def _patterns_for_name(patterns: tuple[str, ...], name: str) -> list[str]:
-    return [pattern for pattern in patterns if _matches(pattern, name)]
-
-
-def _matches(pattern: str, source: str) -> bool:
-    """Whether a pattern matches the source, or some of the folders and the file that it names."""
-    pattern = pattern.removeprefix("./").rstrip("/")
-    return f"/{pattern}/" in f"/{source}/" or fnmatchcase(f"/{source}/", f"*/{pattern}/*")

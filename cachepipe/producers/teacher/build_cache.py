@@ -29,8 +29,13 @@ _CALIBRATION_ROWS, _CALIBRATION_TOKENS = 256, 8192
 def build_cache(recipe: Recipe) -> CacheResult:
     """Run the teacher on the units that the cache lacks, and return the cache's summary."""
     job = prepare(recipe)
-    result = write_cache(job.output, job.plan.identity, partial(TeacherProducer, job))
+    result = run_cache_job(job)
     job.data.release()
+    return result
+
+
+def run_cache_job(job: CacheJob) -> CacheResult:
+    result = write_cache(job.output, job.plan.identity, partial(TeacherProducer, job))
     if job.reused:
         job.reused.remove()
     if result.rows > job.warned_rows:

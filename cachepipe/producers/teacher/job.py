@@ -12,6 +12,7 @@ from cachepipe.cache.assets import read_tokenizer
 from cachepipe.cache.format.records import (
     CONTEXT_DROPPED_KEY,
     FOR_DRAFT_KEY,
+    ROUTE_KEY,
     Identity,
     Origin,
     Plan,
@@ -43,6 +44,7 @@ from cachepipe.producers.teacher.teachers import choose_teacher
 from cachepipe.producers.teacher.units import (
     CachedUnits,
     CorpusUnits,
+    Route,
     UnitSource,
     kept_sample,
     looks_sorted,
@@ -125,10 +127,10 @@ class _Data:
     like: Ledger | None = None
 
 
-def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
+def prepare(recipe: Recipe, gpus: int | None = None, route: Route | None = None) -> CacheJob:
     """Check the recipe against the data, the teacher's config and any cache at --out, and make the plan.
 
-    A dry run may give a number of `gpus` to plan for.
+    A dry run may give a number of `gpus` to plan for. With a `route`, the cache has only that teacher's rows.
     """
     output = CacheOutput.open(recipe.cache, "cache", recipe.storage)
     output.require_apart([recipe.teacher.model, recipe.teacher.tokenizer])
@@ -145,7 +147,7 @@ def prepare(recipe: Recipe, gpus: int | None = None) -> CacheJob:
     if recipe.cache.like:
         data = _data_of_cache(recipe, output, identity, tokenizer)
     else:
-        data = _data_of_sources(recipe, model, identity, tokenizer, existing, reused)
+        data = _data_of_sources(recipe, model, identity, tokenizer, existing, reused, route)
     identity = data.identity
     refuse_hidden_with_context(recipe.cache, identity.has_context)
     if reused:
@@ -223,6 +225,7 @@ def _data_of_sources(
     tokenizer: Any,
     existing: Ledger | None,
     reused: Ledger | None,
+    route: Route | None,
 ) -> _Data:
     """Take the documents from the recipe's data sources."""
     cache, settings = recipe.cache, fit_length(recipe.data, model) if model else recipe.data
@@ -230,6 +233,10 @@ def _data_of_sources(
         raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
     units = _open_sources(recipe, settings, tokenizer, existing, reused, teacher_positions(model))
     described = units.settings.identity() | ({"max_tokens": cache.max_tokens} if cache.max_tokens else {})
+    if route:
+        route.router.check(units.corpus)
+        units = replace(units, route=route)
+        described[ROUTE_KEY] = next([*each.source] for each in recipe.teachers if each.label == route.teacher)
     fields = {
         "template": units.renderer.template_fingerprint,
         "sources": [Origin(name=each.name, fingerprint=each.fingerprint) for each in units.corpus.sources],

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from cachepipe.cache.assets import read_statistics
-from cachepipe.cache.format.records import Identity
+from cachepipe.cache.format.records import ROUTE_KEY, Identity
 from cachepipe.cache.format.table import EncodedDocument, document_checksum
 from cachepipe.cache.format.token_cells import TokenCell, encode_policies
 from cachepipe.cache.ledger import Ledger
@@ -44,6 +44,7 @@ _NOT_OF_TOKENS = (
     "eval_fraction",
     "when_exhausted",
     "selection",
+    ROUTE_KEY,
 )
 
 

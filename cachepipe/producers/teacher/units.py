@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, pairwise
 from typing import Any, Protocol
@@ -11,11 +11,11 @@ from typing import Any, Protocol
 from cachepipe.cache.format.records import Counts
 from cachepipe.cache.ledger import Ledger, nothing_kept
 from cachepipe.cache.reader import UnitReader, entries_of
-from cachepipe.cache.row_warnings import warn_of_rows
+from cachepipe.cache.row_warnings import OTHER_TEACHER, warn_of_rows
 from cachepipe.config.data import DataSettings
 from cachepipe.core.documents import Rendered, Tokenized
 from cachepipe.core.shuffling import permutation
-from cachepipe.data import Corpus, Renderer, Splitter, TeacherContext, make_renderer
+from cachepipe.data import Corpus, Renderer, Router, Row, Splitter, TeacherContext, make_renderer
 from cachepipe.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,14 @@ class UnitSource(Protocol):
         """Remove the data's working copies from the disk, once the cache is finished."""
 
 
+@dataclass(frozen=True)
+class Route:
+    """Which of several teachers a cache is for."""
+
+    router: Router
+    teacher: str
+
+
 @dataclass
 class CorpusUnits:
     """Reads rows from the data's sources, and renders them to tokens."""
@@ -53,6 +61,7 @@ class CorpusUnits:
     context: TeacherContext | None = None
     positions: int | None = None  # the teacher's
     has_teacher: bool = True
+    route: Route | None = None
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -63,7 +72,7 @@ class CorpusUnits:
     def __reduce__(self) -> tuple[Any, ...]:
         # A compiled template does not pickle. The tokenizer carries the user's own, so its file is not read again.
         settings = self.settings.model_copy(update={"chat_template": None})
-        of_teacher = self.context, self.positions, self.has_teacher
+        of_teacher = self.context, self.positions, self.has_teacher, self.route
         return CorpusUnits, (self.corpus, self.tokenizer, settings, self.splitter, *of_teacher)
 
     @property
@@ -71,10 +80,20 @@ class CorpusUnits:
         return self.corpus.rows
 
     def load(self, unit: int, unit_rows: int) -> Rendered:
-        return self.renderer.render(self.corpus.read(unit * unit_rows, (unit + 1) * unit_rows))
+        return self._render(self.corpus.read(unit * unit_rows, (unit + 1) * unit_rows))
 
     def sample(self, rows: int) -> Rendered:
-        return self.renderer.render(self.corpus.sample(rows))
+        return self._render(self.corpus.sample(rows))
+
+    def _render(self, rows: list[Row]) -> Rendered:
+        route = self.route
+        own = [row for row in rows if route.router.teacher_of(row) == route.teacher] if route else rows
+        rendered, others = self.renderer.render(own), len(rows) - len(own)
+        return (
+            replace(rendered, rows=len(rows), dropped=rendered.dropped | {OTHER_TEACHER: others})
+            if others
+            else rendered
+        )
 
     def release(self) -> None:
         self.corpus.remove_copies()

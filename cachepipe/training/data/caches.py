@@ -11,7 +11,7 @@ from typing import Any
 
 from cachepipe.cache.format.records import Counts, StatesRecord
 from cachepipe.cache.ledger import Ledger
-from cachepipe.cache.locate import open_ledger
+from cachepipe.cache.locate import SeveralCachesError, locate, open_ledger
 from cachepipe.cache.writing.builder import state_bytes
 from cachepipe.config.recipe import Changes, Recipe, required
 from cachepipe.config.training import TrainSettings
@@ -174,6 +174,17 @@ def check_combination(settings: TrainSettings) -> None:
         raise InputError(f"There are {caches} caches and {len(settings.weights)} weights. Give one for each.")
     if settings.follow and settings.combine == "mix" and caches > 1:
         raise InputError("--combine mix needs the caches' sizes, so it cannot --follow. Wait until they are finished.")
+
+
+def with_teachers_caches(recipe: Recipe, several: SeveralCachesError) -> Recipe:
+    """Replace a `--manifest` that holds one cache for each teacher with a mix of those caches, or else raise."""
+    settings, manifests = recipe.train, list[str]()
+    for name in settings.manifests:
+        is_folder = locate(name, recipe.storage)[0].location == several.location
+        manifests += [f"{name.rstrip('/')}/{each}" for each in several.names] if is_folder else [name]
+    if manifests == settings.manifests or settings.combine == "join" or settings.weights:
+        raise several
+    return recipe.updated({"train": {"manifests": manifests, "combine": "mix"}})
 
 
 def open_caches(recipe: Recipe, run_folder: Path, *, dry_run: bool) -> TrainingData:

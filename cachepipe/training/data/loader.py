@@ -76,6 +76,9 @@ class DataLoader(Protocol):
     def mixed_caches(self) -> list[CacheUse]:
         """Describe how far the run has read each cache of a mix. The list is empty if the run is not a mix."""
 
+    def close(self) -> None:
+        """Stop any engine that the loader has started."""
+
 
 class CacheLoader:
     """A `DataLoader` over finished or growing caches. It reads one step ahead, on a thread."""
@@ -122,6 +125,9 @@ class CacheLoader:
         # In a mix, an epoch's last document may reach past its end.
         overshoot = max(each.primary.require_manifest().counts.longest_document for each in self._datasets)
         return math.ceil((taken - overshoot * (len(self._datasets) > 1)) / self._schedule.epoch_tokens)
+
+    def close(self) -> None:
+        """Do nothing, since reading needs no engine."""
 
     def mixed_caches(self) -> list[CacheUse]:
         if len(self._datasets) == 1:
