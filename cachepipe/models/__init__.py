@@ -24,7 +24,9 @@ Running:
     prefix_cache.py    keeps frequent prefixes from batch to batch
     fused_blocks.py    swaps in fused norms, RoPE and MLPs
     generation.py      samples replies
-    decoding.py        continues prompts that share prefixes
+    sampler.py         draws each text's next token from its own seed and grammar
+    slots.py           gives the batch slot of a finished text to a waiting prompt
+    decoding.py        holds the keys and values of the texts in those slots
 
 Changing and saving:
     transforms/        layer surgery, width pruning, LoRA and quantisation

@@ -2,15 +2,19 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import cachepipe
+from cachepipe.config.training import SampleSettings
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.decoding import Decoder
+from cachepipe.models.generation import generate
+from cachepipe.models.sampler import Sampler
 from tests import tiny
 from tests.commands import metrics, run
-from tests.cuda.gpu import GPU, NEEDS_GPU, relative_error
+from tests.cuda.gpu import GPU, NEEDS_GPU, SIMULATED, relative_error
 
 pytestmark = NEEDS_GPU
 
@@ -48,6 +52,22 @@ def test_a_tree_gives_the_states_and_gradients_of_separate_documents(kind, dtype
         decoder = Decoder(backbone, [ids[:-1] for ids in documents], kept)
         decoder.append(torch.stack([ids[-1] for ids in documents]).to(GPU))
         assert relative_error(decoder.logits, torch.stack([logits[-1] for logits in alone])) < 0.03
+
+
+@pytest.mark.skipif(not SIMULATED, reason="only the simulator counts waits")
+def test_reusing_slots_makes_the_host_wait_once_per_step(monkeypatch):
+    from tests.simulated_cuda.memory import waits
+
+    backbone, steps, draw = Backbone(tiny.model("gemma3_text").to(GPU), GPU), [], Sampler.draw
+    prompts, limits = [np.arange(5, 5 + length) for length in range(3, 9)], [2, 9, 3, 1, 6, 2]
+    monkeypatch.setattr(Sampler, "draw", lambda *args: steps.append(1) or draw(*args))
+    options = {"max_length": np.add(limits, range(3, 9)), "eos_ids": (), "vocab_size": tiny.VOCAB}
+    with torch.autocast("cuda", torch.bfloat16):
+        backbone.probe()
+        before = waits.total()
+        replies = generate(backbone, prompts, [[0]] * 6, SampleSettings(batch_size=3), **options)
+    assert [len(reply.ids) for reply in replies] == limits
+    assert waits.total() - before == len(steps) < 9 + 6
 
 
 def test_both_stages_share_prefixes_with_fused_blocks_and_without_waiting(model, tmp_path):

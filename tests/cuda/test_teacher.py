@@ -165,15 +165,15 @@ def test_sampling_takes_large_batches_and_halves_those_that_do_not_fit(saved, tm
     run("sample", out=tmp_path / "small", batch_size=16, **job)
     own = Decoder.__init__
 
-    def start(self, backbone, prompts, kept):
+    def start(self, backbone, prompts, *others):
         sizes.append(len(prompts))
         if len(prompts) > 40:
             raise torch.OutOfMemoryError
-        own(self, backbone, prompts, kept)
+        own(self, backbone, prompts, *others)
 
     monkeypatch.setattr(Decoder, "__init__", start)
     run("sample", out=tmp_path / "default", **job)
-    assert sizes[:4] == [128, 64, 32, 32] and max(sizes[2:]) == 32
+    assert sizes == [128, 64, 32]
     assert (tmp_path / "default").read_text() == (tmp_path / "small").read_text()
     sizes.clear()
     run("sample", out=tmp_path / "many", **job | {"samples": 4, "max_new_tokens": 1})

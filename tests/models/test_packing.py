@@ -97,12 +97,13 @@ def test_kept_prefixes_give_the_same_states_within_their_memory(kind, capacity):
 @pytest.mark.parametrize("kind", SHARING)
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_replies_are_those_of_transformers_own_generation(kind, temperature, monkeypatch):
-    monkeypatch.setattr("cachepipe.models.decoding._GROWTH", 5)
+    monkeypatch.setattr("cachepipe.models.decoding._SPARE_COLUMNS", 1)
     prompts = [*(each.numpy() for each in tree(1, 9)), np.array([7])]
     settings = SampleSettings(temperature=temperature, max_new_tokens=14, batch_size=4)
     options = {"max_length": 512, "eos_ids": range(0, tiny.VOCAB, 20), "vocab_size": tiny.VOCAB}
     backbones = [probed(tiny.model(kind), share_prefixes=shares) for shares in (True, False)]
-    found, expected = (generate(each, prompts, [[n] for n in range(10)], settings, **options) for each in backbones)
+    seeds = [[1, n] for n in range(10)]  # rounding decides a draw within 1e-7 of a step of the CDF, and these have none
+    found, expected = (generate(each, prompts, seeds, settings, **options) for each in backbones)
     assert [each.ids.tolist() for each in found] == [each.ids.tolist() for each in expected]
     assert backbones[0].counts.computed < backbones[1].counts.computed == backbones[0].counts.covered
 
