@@ -20,6 +20,7 @@ from cachepipe.api.distill import CE_WEIGHT
 from tests.tiny import write_rows
 
 EXAMPLES_PER_LABEL = 4
+CONFIRMING = "Confirm the user's request in one sentence that repeats its details."
 CONFIRMATIONS = {
     "Play some jazz from the sixties": "Sure, I will play some jazz from the sixties for you now.",
     "Will it rain in Oslo tomorrow?": "Sure, I will check whether it will rain in Oslo tomorrow.",
@@ -49,8 +50,7 @@ def confirming(options):
     """Return the flags for a task with longer replies: a sentence that confirms the request."""
     prompts = random.Random(0).sample(read(options.snips / "train.jsonl"), options.prompts)
     chats = [{"prompt": prompt, "completion": reply} for prompt, reply in CONFIRMATIONS.items()]
-    task = "Confirm the user's request in one sentence that repeats its details."
-    return files(options, "confirmations", task, chats, prompts) | {
+    return files(options, "confirmations", CONFIRMING, chats, prompts) | {
         "scorer": f"{__file__}:overlap",
         "max_new_tokens": 48,
     }

@@ -79,18 +79,18 @@ def vllm_python(*variables):
 
 def in_vllm(model, **request):
     """Run `ask_vllm.py` on a model's folder, and return its answer."""
-    return _answer([*vllm_python(), HERE / "ask_vllm.py", model, json.dumps(request)], {"HF_HUB_OFFLINE": "1"})
+    return answer_of([*vllm_python(), HERE / "ask_vllm.py", model, json.dumps(request)], {"HF_HUB_OFFLINE": "1"})
 
 
 def logprobs_in_vllm(models, input_ids):
     """Map each model's folder to its distributions [T - 1, V] as lists, or to the error that vLLM raised."""
     words = [*vllm_python(), HERE / "vllm_logprobs.py", json.dumps(input_ids), *models]
-    return _answer(words, {"HF_HUB_OFFLINE": "1"})
+    return answer_of(words, {"HF_HUB_OFFLINE": "1"})
 
 
 def drafts_in_vllm(requests):
     """Map each name to what `vllm_drafts.py` answers to its request, or to the error that vLLM raised."""
-    return _answer([*vllm_python(), HERE / "vllm_drafts.py", json.dumps(requests)], {"HF_HUB_OFFLINE": "1"})
+    return answer_of([*vllm_python(), HERE / "vllm_drafts.py", json.dumps(requests)], {"HF_HUB_OFFLINE": "1"})
 
 
 def start_with_vllm(command, *, variables=(), script=("-m", "cachepipe"), set=None, **flags):
@@ -155,7 +155,7 @@ for folder in sys.argv[2:]:
     answers.append([ids, model(torch.tensor([ids])).logits[0].tolist()])
 print(json.dumps(answers))
 """
-    return _answer([sys.executable, "-c", script, text, *folders], {"PYTHONPATH": str(INSTALLED / "transformers-4")})
+    return answer_of([sys.executable, "-c", script, text, *folders], {"PYTHONPATH": str(INSTALLED / "transformers-4")})
 
 
 def mean_kl(expected_logits, found_logprobs):
@@ -163,7 +163,7 @@ def mean_kl(expected_logits, found_logprobs):
     return (expected.exp() * (expected - found_logprobs)).sum(-1).mean().item()
 
 
-def _answer(words, variables):
+def answer_of(words, variables):
     ran = subprocess.run(words, env=os.environ | variables, capture_output=True, text=True, timeout=900)
     assert ran.returncode == 0, ran.stdout[-3000:] + ran.stderr[-6000:]
     return json.loads(next(line for line in reversed(ran.stdout.splitlines()) if line.startswith(("{", "[["))))

@@ -148,7 +148,7 @@ def specialists(tmp_path_factory):
     """A folder with a student that guesses, and for each skill a teacher and a file of prompts."""
     folder = tmp_path_factory.mktemp("specialists")
     for name in ("student", *SKILLS):
-        taught(tiny.model(initializer_range=0.1), name, 150).save_pretrained(folder / name)
+        taught(tiny.model(), name, 20 if name == "student" else 80).save_pretrained(folder / name)
         tiny.tokenizer().save_pretrained(folder / name)
     for name, skill in SKILLS.items():
         tiny.write_rows(folder / f"{name}.jsonl", [{"prompt": prompt} for prompt in skill] * 16)
@@ -209,4 +209,4 @@ def test_offline_rounds_with_two_specialists_give_a_student_with_both_skills(spe
         )
     assert [each.location for each in student.caches] == [f"{cache.location}/{name}" for name in SKILLS]
     assert metrics(tmp_path / "run-1")[0]["policy_gap"] < 2e-3
-    assert_has_both_skills(student.model, specialists)
+    assert_has_both_skills(tmp_path / "run-1/final", specialists)
