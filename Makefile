@@ -93,7 +93,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 .venv-engines/vllm/.cachepipe: .venv-engines/vllm/.ready pyproject.toml
-	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --editable . $$(grep -E '^(accelerate|datasets|pyarrow|xxhash|zstandard)==' constraints.txt)
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --editable . $$(grep -E '^(accelerate|datasets|peft|pyarrow|xxhash|zstandard)==' constraints.txt)
 	@touch $@
 
 .venv-engines/llama/.ready:

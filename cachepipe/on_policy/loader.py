@@ -101,8 +101,10 @@ class OnPolicyLoader:
         return [CacheUse(location=teacher.name, share=tokens / total, passes=passes) for teacher, tokens in pairs]
 
     def close(self) -> None:
-        for each in (*self._scorers, *filter(None, [self._engine])):
-            each.close()
+        for scorer in self._scorers:
+            scorer.close()
+        if self._engine:
+            self._engine.close()
 
     def _produce(self, split: Split, picked: Sequence[PickedRow]) -> list[list[Example]]:
         """Answer and score this rank's share of the rows. Returns, for each teacher, the documents of all ranks."""

@@ -15,7 +15,7 @@ from cachepipe.api import demo
 from cachepipe.config.recipe import load_recipe
 from cachepipe.models.loading import ModelSource
 from tests import tiny
-from tests.commands import run
+from tests.commands import metrics, run
 from tests.http_server import serving
 
 LABELS = ["cache", "token"]
@@ -229,3 +229,20 @@ def test_an_export_in_fp32_is_judged_in_fp32(job, monkeypatch):
     made = run("distill", **job | {"steps": 1, "set": BRIEF | {"student.dtype": "bf16", "export.dtype": "fp32"}})
     assert dtypes == ["fp32"] and "in bf16, before" in Path(made["model"], "README.md").read_text()
     assert "so the figures are rough" in Path(made["report"]).read_text()
+
+
+@pytest.mark.slow
+def test_on_policy_rounds_continue_the_student_and_never_learn_the_test(job, tmp_path):
+    assert "without --choices" in run("distill", on_policy=1, code=2, **job).err
+    test = tiny.write_rows(tmp_path / "test.jsonl", [{"question": "The  0"}, {"question": "new"}])
+    (task := tmp_path / "task.txt").write_text("A secret instruction.")
+    job |= {"choices": None, "max_new_tokens": 3, "on_policy": 2, "test": test, "system_prompt": task, "lr": 0.01}
+    made, last = run("distill", **job), job["out"] / "on-policy-2"
+    assert (made["on_policy"], made["run"]) == (2, str(last / "run"))
+    assert load_recipe(last / "run/recipe.toml").student.model == str(job["out"] / "on-policy-1/run/final")
+    assert metrics(last / "run")[0]["policy_gap"] < 2e-3
+    assert "cross_entropy" not in metrics(last / "run")[0]
+    assert all(document.teacher_view and document.policy for document in cachepipe.open_cache(last / "cache"))
+    assert (last / "run/judged-prompts.json").read_text() == (job["out"] / "run/judged-prompts.json").read_text()
+    assert "2 rounds of training on its own replies" in Path(made["report"]).read_text()
+    assert run("distill", **job).out == made.out

@@ -7,12 +7,14 @@ import torch
 
 from cachepipe import Targets
 from cachepipe.core.divergences import DIVERGENCES
-from cachepipe.core.targets import ExactTargets, LMHead
+from cachepipe.core.targets import ExactTargets, LMHead, SparseTargets
 from cachepipe.losses.chunked import ChunkedLoss, Term
 from cachepipe.losses.chunked_triton import TritonLoss, kernel_works
 from cachepipe.losses.draft import DraftLoss, DraftVocabulary
+from cachepipe.losses.sampled import OwnTokens
 
 KERNELS = [("sample", name) for name, each in DIVERGENCES.items() if "sample" in each.unbiased_on]
+KERNELS += [("own sample", "reverse_kl")]
 KERNELS += [(kind, name) for kind in ("bucket", "exact") for name in DIVERGENCES]
 
 
@@ -26,20 +28,25 @@ def assert_implementations_agree(hidden, head, terms, tolerance):
 
 
 def assert_kernel_matches_torch(device, dtype, tolerance, kind, divergence):
-    assert kernel_works(device, dtype, kind, divergence)
+    assert kernel_works(device, dtype, *(KERNELS[0] if kind == "own sample" else (kind, divergence)))
     for seed, (vocab, top_k, temperature) in enumerate(
         [(7, 64, 1.0), (4096, 1, 2.0), (9001, 300, 1.0), (300, 16, 0.5)]
     ):
         torch.manual_seed(seed)
         bias = torch.randn(vocab + 3).index_fill(0, torch.tensor(vocab + 1), -torch.inf).to(device)
-        if kind == "exact":
+        own = None
+        if kind == "own sample":
+            ids, options = torch.randint(vocab, (3,)), {"top_k": top_k, "tail": "sample", "temperature": temperature}
+            targets = SparseTargets.from_logits_(2 * torch.randn(3, vocab), torch.rand(3), ids, **options)
+            own = OwnTokens(ids.to(device), (torch.randn(3) - math.log(vocab)).to(device))
+        elif kind == "exact":
             teacher = LMHead(
                 torch.randn(vocab, 16) / 2, torch.randn(vocab) if seed % 2 else None, 1.2, seed // 2 or None
             )
             targets = ExactTargets(torch.randn(3, 16), teacher, temperature, vocab)
         else:
             targets = Targets.from_logits(2 * torch.randn(3, vocab), top_k, kind, temperature)
-        terms = [Term(targets.to(device), 0.6, divergence, 0.3, control_variate=seed > 1)]
+        terms = [Term(targets.to(device), 0.6, divergence, 0.3, control_variate=seed > 1, own=own)]
         terms += [Term(torch.randint(vocab, (3,)).to(device), 0.4)] * (seed != 1)
         hidden, weight = (torch.randn(rows, 8).to(device, dtype) for rows in (3, vocab + 3))
         assert_implementations_agree(

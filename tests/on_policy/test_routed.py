@@ -178,10 +178,10 @@ def test_rounds_with_two_specialists_give_a_student_with_both_skills(specialists
     run(
         "rounds",
         student=specialists / "student",
-        rounds=40,
-        prompts=24,
+        rounds=70,
+        prompts=16,
         max_new_tokens=2,
-        lr=6e-3,
+        lr=8e-3,
         out=tmp_path,
         **flags,
     )

@@ -92,4 +92,4 @@ def decode_policy(cells: Sequence[TokenCell], loss_tokens: Sequence[int]) -> Pol
     (codes,), (lengths,) = unpack([cell.policy[_ID_BYTES:] for cell in cells], 1, longest=loss_tokens)
     if lengths.tolist() != list(loss_tokens):
         raise ValueError("its policy does not match its index")
-    return Policy(student_id, codes.astype(np.float32) / -POLICY_STEPS)
+    return Policy(student_id, (codes / -POLICY_STEPS).astype(np.float32))

@@ -236,7 +236,8 @@ def _data_of_sources(
     if route:
         route.router.check(units.corpus)
         units = replace(units, route=route)
-        described[ROUTE_KEY] = next([*each.source] for each in recipe.teachers if each.label == route.teacher)
+        (own,) = (each for each in recipe.teachers if each.label == route.teacher)
+        described[ROUTE_KEY] = [*own.source]
     fields = {
         "template": units.renderer.template_fingerprint,
         "sources": [Origin(name=each.name, fingerprint=each.fingerprint) for each in units.corpus.sources],
