@@ -36,6 +36,7 @@ _SPEED_ONLY = ("teacher.batch_tokens", "teacher.fused_blocks")  # that not every
 _RENDERING = ("data.chat_template", "data.template_kwargs", "data.max_length")
 _CONTEXT = ("data.teacher_context_field", "data.teacher_only_system")
 _FILTERS = ("data.min_loss_tokens", "data.when_too_long")
+_ANY_LOSS = ("temperature", "skip_first", "hidden", "hidden_loss", "hidden_weight")
 _LOADING = ("dtype", "attention", "layout", "share_prefixes", "trust_remote_code", "hub_kernels", "devices")
 
 
@@ -136,7 +137,10 @@ def _on_policy_round(job: DistillJob, student: TrainResult, number: int, judging
     )
     cache = build_cache(data=replies.out, out=folder / "cache", settings=settings)
     gc.collect()
-    settings = training_defaults(job, cache, most_epochs=1) | job.settings("lora", "optimizer", "train", "eval", "log")
+    settings = training_defaults(job, cache, most_epochs=1)
+    tables = ("student", "lora", "optimizer", "train", "eval", "log")
+    applied = [f"student.{name}" for name in ("revision", "tokenizer", *MODEL_CHANGES)]  # by the first run
+    settings |= job.settings(*tables, *(f"loss.{name}" for name in _ANY_LOSS), without=applied)
     settings |= loading | judging | {"loss.divergence": "reverse_kl", "loss.ce_weight": 0}
     keywords = {"manifest": cache, "out": folder / "run", "settings": settings}
     return train_once(keywords, has_test=bool(job.recipe.answers.data)).result

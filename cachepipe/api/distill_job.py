@@ -186,6 +186,7 @@ def _check_on_policy(recipe: Recipe, *, has_logits: bool) -> None:
     needs = {
         "a --teacher on this machine, with the student's tokenizer": not has_logits,
         "a teacher without --choices or --json-schema": recipe.sample.choices or recipe.sample.json_schema,
+        'the teacher\'s template, and not student.chat_template = "own"': recipe.student.chat_template == "own",
         "a student without --quantize": recipe.student.quantize,
         "--test, if there is --keep-replies": recipe.distill.keep_replies and not recipe.answers.data,
         "exact targets, or the default ones": recipe.cache.tail == "bucket" or recipe.cache.codec == "sparse/1",

@@ -137,13 +137,11 @@ class Ledger:
         """Return whether any document so far was sampled under a constraint."""
         return any(each.constrained for each in self._counts_so_far())
 
-    def is_sampled_by(self, student_id: str | None) -> bool:
-        """Return whether this student sampled every document so far. None stands for any one student."""
-        if not self.plan.identity.has_policies:
-            return False
-        total = Counts.total(self._counts_so_far())
-        sampled = total.sampled_by.get(student_id, 0) if student_id else max(total.sampled_by.values(), default=0)
-        return sampled == total.documents
+    def is_sampled_by(self, student_id: str) -> bool:
+        """Return whether this student sampled every document so far."""
+        return self.plan.identity.has_policies and all(
+            each.sampled_by.get(student_id, 0) == each.documents for each in self._counts_so_far()
+        )
 
     def _counts_so_far(self) -> Iterable[Counts]:
         if self.manifest:

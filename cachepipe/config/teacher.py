@@ -15,14 +15,14 @@ HiddenDtype = Literal["bf16", "int8", "int4", "int2", "fp32"]
 SparseCodecName = Literal["sparse/1", "sparse/2"]
 MAX_TOP_K = 4096
 ENGINE_KEYS = ("engine", "vllm", "server", "served_name", "server_timeout", "requests")
-_VLLM_SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
+VLLM_SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
 # Those of vLLM's arguments, beside the dtype, that change what the model computes.
 _VLLM_MODEL_CHANGES = (
     *("hf_overrides", "hf_config_path", "model_weights", "code_revision", "load_format", "disable_sliding_window"),
     *("quantization", "quantization_config", "kv_cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
     *("logits_processors", "override_generation_config"),
 )
-_OURS_IN_VLLM = {
+OURS_IN_VLLM = {
     **{key: f"set teacher.{key}" for key in ("model", "revision", "tokenizer")},
     **dict.fromkeys(("runner", "convert", "pooler_config"), "the command chooses it"),
     "hf_token": "put it in HF_TOKEN, so that no file records it",
@@ -65,7 +65,7 @@ class TeacherSettings(ModelSettings):
     @property
     def span(self) -> int:
         """How many devices one copy of the teacher takes. vLLM's own arguments may say it."""
-        sizes = [self.vllm.get(key, 1) for key in _VLLM_SIZES] if self.runs_in == "vllm" else []
+        sizes = [self.vllm.get(key, 1) for key in VLLM_SIZES] if self.runs_in == "vllm" else []
         return max(self.devices_per_worker, math.prod(map(int, map(str, sizes))))
 
     @property
@@ -79,7 +79,7 @@ class TeacherSettings(ModelSettings):
 
     def vllm_for_any_model(self) -> dict[str, JsonValue]:
         """Return the vLLM arguments that also suit a student: those that neither change nor split the model."""
-        return {key: value for key, value in self.vllm.items() if key not in (*_VLLM_MODEL_CHANGES, *_VLLM_SIZES)}
+        return {key: value for key, value in self.vllm.items() if key not in (*_VLLM_MODEL_CHANGES, *VLLM_SIZES)}
 
     @field_validator("server")
     @classmethod
@@ -101,14 +101,14 @@ class TeacherSettings(ModelSettings):
 
     @model_validator(mode="after")
     def _check_vllm(self) -> Self:
-        for key in self.vllm.keys() & _OURS_IN_VLLM.keys():
-            raise ValueError(f"vllm.{key} cannot be set; {_OURS_IN_VLLM[key]}")
-        sizes = [self.vllm.get(key, 1) for key in _VLLM_SIZES]
+        for key in self.vllm.keys() & OURS_IN_VLLM.keys():
+            raise ValueError(f"vllm.{key} cannot be set; {OURS_IN_VLLM[key]}")
+        sizes = [self.vllm.get(key, 1) for key in VLLM_SIZES]
         if not all(type(size) is int and size >= 1 for size in sizes):
-            raise ValueError(f"vllm.{' and vllm.'.join(_VLLM_SIZES)} must be whole numbers from 1")
+            raise ValueError(f"vllm.{' and vllm.'.join(VLLM_SIZES)} must be whole numbers from 1")
         if not all(isinstance(self.vllm.get(key, {}), dict) for key in ("hf_overrides", "additional_config")):
             raise ValueError("vllm.hf_overrides and vllm.additional_config must be tables, as in { key = 1 }")
-        stated = math.prod(map(int, map(str, sizes))) if _VLLM_SIZES[0] in self.vllm else None
+        stated = math.prod(map(int, map(str, sizes))) if VLLM_SIZES[0] in self.vllm else None
         if stated and self.devices_per_worker not in (1, stated):
             raise ValueError(
                 f"devices_per_worker is {self.devices_per_worker}, and vLLM's sizes make {stated}; set one"
@@ -128,11 +128,16 @@ class RoutedTeacher(TeacherSettings):
     def label(self) -> str:
         return self.name or re.sub("[^A-Za-z0-9]+", "-", re.sub(r"\.[a-z.]*$", "", self.source[0])).strip("-")[:64]
 
+    @property
+    def replaced_keys(self) -> set[str]:
+        """The keys of `[teacher]` that this teacher does not inherit."""
+        prompts = {"system_prompt", "system_prompt_file"}
+        return self.model_fields_set | (prompts if prompts & self.model_fields_set else set())
+
     def over(self, shared: TeacherSettings) -> dict[str, Any]:
         """Return this teacher's keys of `[teacher]`, with those of `shared` for the ones that it leaves out."""
         own = self.model_dump(exclude_unset=True, exclude={"source", "name"})
-        prompts = {"system_prompt", "system_prompt_file"}
-        return shared.model_dump(exclude_unset=True, exclude=prompts if prompts & own.keys() else None) | own
+        return shared.model_dump(exclude_unset=True, exclude=self.replaced_keys) | own
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:

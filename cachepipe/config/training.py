@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, JsonValue, model_validator
 
 from cachepipe.config.base import Changeable, Names, Numbers, Section, Seed, TokenCount, one_or_many
+from cachepipe.config.teacher import OURS_IN_VLLM, VLLM_SIZES
 from cachepipe.core.divergences import DivergenceName
 
 FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS = 8, 64  # the range of train.shuffle_units where it is not set
@@ -267,6 +268,16 @@ class RoundsSettings(Section):
     def _consistent(self) -> Self:
         if self.steps > self.prompts:
             raise ValueError("a round needs at least as many prompts as steps")
-        if fixed := self.vllm.keys() & {"model", "tokenizer", "runner", "worker_extension_cls", "tensor_parallel_size"}:
+        if "hf_token" in self.vllm:
+            raise ValueError(
+                "vllm.hf_token cannot be set, since files would record it. vLLM needs none for the student"
+            )
+        if fixed := self.vllm.keys() & {
+            *OURS_IN_VLLM,
+            *VLLM_SIZES,
+            "worker_extension_cls",
+            "model_weights",
+            "hf_config_path",
+        }:
             raise ValueError(f"vllm.{min(fixed)} cannot be set, since each rank serves its own copy of the student")
         return self

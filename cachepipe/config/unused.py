@@ -33,6 +33,21 @@ def check_unused(command: Command[Options], recipe: Recipe, typed: Collection[st
     for key, is_idle, because in _conditions(command.name, recipe):
         if is_idle and command.reads_key(key) and is_changed(key):
             log.warning("%s has no effect %s.", key, because)
+    if command.reads_key("teachers") and recipe.teachers:
+        _check_teachers(command.name, recipe)
+
+
+def _check_teachers(command: str, recipe: Recipe) -> None:
+    """Warn of the keys of `[[teachers]]` without effect, and of those of `[teacher]` that no teacher uses."""
+    unused = set(recipe.teacher.changed())
+    for teacher, own in zip(recipe.teachers, recipe.by_teacher().values(), strict=True):
+        conditions = _engine_conditions(command, own.model_copy(update={"teachers": []}))
+        idle = {key.removeprefix("teacher."): because for key, is_idle, because in conditions if is_idle}
+        for key in idle.keys() & teacher.changed():
+            log.warning("%s of the teacher %s has no effect %s.", key, teacher.label, idle[key])
+        unused &= idle.keys() | teacher.replaced_keys
+    for key in sorted(unused):
+        log.warning("teacher.%s has no effect, since none of [[teachers]] uses it.", key)
 
 
 def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
@@ -87,7 +102,7 @@ def _conditions(command: str, recipe: Recipe) -> list[tuple[str, bool, str]]:
 
 def _engine_conditions(command: str, recipe: Recipe) -> Iterator[tuple[str, bool, str]]:
     runs_in = recipe.teacher.runs_in
-    if recipe.teachers and command in ("cache", "rounds"):  # [teacher] then holds defaults for engines of any kind
+    if recipe.teachers and command in ("cache", "rounds"):  # `_check_teachers` covers these
         return
     if command == "eval" or (command == "cache" and recipe.cache.tokens_only):
         because = "on `cachepipe eval`, which runs transformers" if command == "eval" else "with --tokens-only"

@@ -38,15 +38,17 @@ class Router:
     teachers: Sequence[RoutedTeacher]
 
     def teacher_of(self, row: Row) -> str:
-        """Return the name of a row's teacher. A line from `sample` goes by its `origin`, unless its file is named."""
-        for location in filter(None, (row.location, row.origin)):
-            names = [each.label for each in self.teachers if matching_patterns(tuple(each.source), location)]
-            if len(names) > 1:
-                cure = "Change their `source` in [[teachers]], so that only one matches."
-                raise InputError(f"{location} has two teachers, {names[0]} and {names[1]}.", cure)
-            if names:
-                return names[0]
+        """Return the name of a row's teacher. A line from `sample` also matches by its `origin`."""
+        locations = [row.location, *filter(None, [row.origin])]
+        names = [
+            each.label for each in self.teachers if any(matching_patterns(tuple(each.source), at) for at in locations)
+        ]
+        if len(names) == 1:
+            return names[0]
         origin = f", which answers {row.origin}," if row.origin else ""
+        if names:
+            cure = "Change their `source` in [[teachers]], so that only one matches."
+            raise InputError(f"{row.location}{origin} has two teachers, {names[0]} and {names[1]}.", cure)
         raise InputError(f"{row.location}{origin} has no teacher.", "Add its name to a `source` in [[teachers]].")
 
     def check(self, corpus: Corpus) -> None:

@@ -24,7 +24,14 @@ from cachepipe.results.models import Comparison, EvalResult
 from cachepipe.student.build import Student, StudentSpec, load_for_inference, student_source
 from cachepipe.student.clusters import Clusters
 from cachepipe.student.loss_spec import LossSpec, resolve_cached_loss
-from cachepipe.student.metrics import SUMS, approximation, kinds_for_student, withheld
+from cachepipe.student.metrics import (
+    SUMS,
+    approximation,
+    has_moved_too_far,
+    kinds_for_student,
+    warn_of_moved_student,
+    withheld,
+)
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.tokenizer import checked_tokenizer
 from cachepipe.training.data.collate import default_micro_batch_tokens, out_of_memory_message
@@ -187,7 +194,10 @@ def _score(
     cached = np.frombuffer(from_cache).reshape(table.shape) if from_cache else None
     kinds = [job.ledger.plan.identity.target_kind]
     if (of_cache := cached if teacher else table) is not None:
-        kinds = kinds_for_student(kinds, column(of_cache, "others_tokens").sum())
+        totals = dict(zip(SUMS, of_cache.sum(0), strict=True))
+        kinds = kinds_for_student(kinds, totals)
+        if not (teacher or totals["others_tokens"]) and has_moved_too_far(totals["unseen_mass"], totals["loss_tokens"]):
+            warn_of_moved_student(f"the reverse KL of {spec.source.name} needs --teacher")
         of_cache[:, [SUMS.index(name) for name in withheld(kinds)]] = np.nan
     return _Scores(
         spec.source.name,

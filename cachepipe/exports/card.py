@@ -56,7 +56,7 @@ def model_card(run: Run, lineage: Lineage, name: str, result: ExportResult, *, h
         summary,
         *([_BAKED_IN] if has_baked_prompt or _learned_context(run) else []),
         *([TEXT_ONLY_NOTE] if learned_text_only(lines) else []),
-        *_answers(lines, result, run.provenance.compute_dtype),
+        *_answers(lines, result, run.provenance.compute_dtype, lineage),
     ]
     parts = [
         *card_start(lineage, name, "\n\n".join(lead), **metadata),
@@ -80,13 +80,14 @@ def _learned_context(run: Run) -> bool:
     return run.provenance.learned_context
 
 
-def _answers(lines: list[dict[str, Any]], result: ExportResult, dtype: str) -> list[str]:
+def _answers(lines: list[dict[str, Any]], result: ExportResult, dtype: str, lineage: Lineage) -> list[str]:
     """Describe the generated answers of the exported step, beside those from before training."""
     by_step = {line["step"]: Answers.model_validate(line["answers"]) for line in lines if "answers" in line}
     if not (own := by_step.get(result.step)):
         return ["Its generated answers were not judged in training. `cachepipe eval --generate` does that."]
+    before = "before this run" if lineage.history.count("trained") > 1 else "before training"
     header, *rows = answer_lines(
-        {"before training": by_step.get(0, own), "this model": own} if result.step else {"this model": own}
+        {before: by_step.get(0, own), "this model": own} if result.step else {"this model": own}
     )
     verdict = [verdict_text(own.against_teacher, "this model", "the teacher")] if own.against_teacher else []
     measured = f"Measured in training, in {dtype}, before the model was written in {result.dtype}."

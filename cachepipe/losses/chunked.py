@@ -29,8 +29,9 @@ ByTeacher = dict[ExactTargets, Tensor]
 class Term:
     """One term of a loss: a divergence from targets at their temperature, or cross-entropy on token ids [N].
 
-    With `own`, reverse KL is unbiased on sampled targets. On token ids, `own` makes the term a measurement without a
-    gradient: the absolute difference between the student's log-probabilities and those that it sampled with.
+    With `own`, reverse KL is unbiased on sampled targets. A term that `checks_own` has no gradient, and measures how
+    far the student has moved. On token ids, that is the absolute difference from the log-probabilities that it
+    sampled with. On sampled targets, it is `sampled.unseen_mass`.
     """
 
     targets: Targets | Tensor
@@ -40,6 +41,7 @@ class Term:
     control_variate: bool = False  # for forward KL on a sample: see `sampled.py`
     tail_weight: float = 1.0  # needs the control variate; changes the gradient but not the loss value
     own: sampled.OwnTokens | None = None
+    checks_own: bool = False
 
     def __post_init__(self) -> None:
         if self.divergence not in DIVERGENCES:
@@ -240,12 +242,15 @@ def _on_listed_tokens(term: Term, rows: slice) -> tuple[Tensor, Callable[[Tensor
     """
     targets, own = term.targets[rows], term.own and term.own.of_rows(rows)
     if isinstance(targets, Tensor):
-        if own:
+        if own and term.checks_own:
             return targets[:, None], lambda picked: ((picked - own.logprobs[:, None]).abs(), torch.zeros_like(picked))
         return targets[:, None], lambda picked: (-picked, torch.ones_like(picked))
     assert isinstance(targets, SparseTargets)
-    if own and term.divergence == "reverse_kl":
-        return torch.cat([targets.ids, own.ids[:, None]], 1), partial(sampled.estimate_reverse_kl, targets, own)
+    if own and (term.checks_own or term.divergence == "reverse_kl"):
+        ids = torch.cat([targets.ids, own.ids[:, None]], 1)
+        if term.checks_own:
+            return ids, lambda picked: (sampled.unseen_mass(targets, own, picked), torch.zeros_like(picked))
+        return ids, partial(sampled.estimate_reverse_kl, targets, own)
     return targets.ids.long(), lambda picked: sampled.estimate(
         targets, picked, term.divergence, term.beta, control_variate=term.control_variate, tail_weight=term.tail_weight
     )

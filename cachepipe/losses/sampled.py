@@ -75,25 +75,37 @@ def estimate_reverse_kl(targets: SparseTargets, own: OwnTokens, student_logprobs
     bias comes from clipping h q / q_old at `IMPORTANCE_CAP`.
     """
     assert targets.log_counts is not None and targets.label_logprobs is not None
-    log_weights, log_tail_mass = targets.log_weights.to(student_logprobs.dtype), targets.log_tail_mass[:, None]
-    listed_logprobs, own_logprobs = student_logprobs.split([log_weights.shape[1], 1], 1)
-    in_top = targets.in_top()
-    is_draw = ~in_top & log_weights.isfinite()
-    top_probs, draws = listed_logprobs.exp() * in_top, is_draw.sum(1, keepdim=True)
-    student_mass = (1 - top_probs.sum(1, keepdim=True)).clamp(min=1e-6)  # smaller values are rounding error
-    baseline = (student_mass.log() - log_tail_mass).clamp(-_LARGEST_BASELINE, _LARGEST_BASELINE)
+    shares = _student_shares(targets, own, student_logprobs)
+    top_mass = (shares[:, :-1] * targets.in_top()).sum(1, keepdim=True)
+    student_mass = (1 - top_mass).clamp(min=1e-6)  # smaller values are rounding error
+    baseline = (student_mass.log() - targets.log_tail_mass[:, None]).clamp(-_LARGEST_BASELINE, _LARGEST_BASELINE)
+    teacher_logprobs = torch.cat([targets.log_weights + targets.log_counts, targets.label_logprobs[:, None]], 1)
+    parts = (shares * (student_logprobs - teacher_logprobs - baseline)).where(shares != 0, 0)
+    return baseline[:, 0] + parts.sum(1), -parts
 
-    label_logprobs = targets.label_logprobs[:, None]
-    own_log_counts = (label_logprobs + draws.log() - log_tail_mass).where(draws > 0, -math.inf)
+
+def unseen_mass(targets: SparseTargets, own: OwnTokens, student_logprobs: Tensor) -> Tensor:
+    """Return how much of the student's probability [N] `estimate_reverse_kl` misses. Its mean is 0 if that is unbiased.
+
+    It grows when the student moves to tokens that neither the teacher nor the earlier student would draw.
+    """
+    return 1 - _student_shares(targets, own, student_logprobs).sum(1)
+
+
+def _student_shares(targets: SparseTargets, own: OwnTokens, student_logprobs: Tensor) -> Tensor:
+    """Return the weight [N, W + 1] with which each listed token, and the student's own, stands for the student's q."""
+    assert targets.log_counts is not None and targets.label_logprobs is not None
+    listed_logprobs, own_logprobs = student_logprobs.split([targets.ids.shape[1], 1], 1)
+    in_top = targets.in_top()
+    is_draw = ~in_top & targets.log_weights.isfinite()
+    listed_shares = listed_logprobs.exp() * in_top + (listed_logprobs - targets.log_counts).sigmoid() * is_draw
+
+    draws, log_tail_share = is_draw.sum(1, keepdim=True), (targets.label_logprobs - targets.log_tail_mass)[:, None]
+    own_log_counts = (log_tail_share + draws.log()).where(draws > 0, -math.inf)
     own_log_shares = torch.nn.functional.logsigmoid(own_logprobs - own_log_counts)
     importance = (own_log_shares + own_logprobs - own.logprobs[:, None]).clamp(max=math.log(IMPORTANCE_CAP)).exp()
     is_own_in_top = ((targets.ids == own.ids[:, None]) & in_top).any(1, keepdim=True)
-
-    draw_shares = (listed_logprobs - targets.log_counts).sigmoid() * is_draw
-    shares = torch.cat([top_probs + draw_shares, importance * ~is_own_in_top], 1)
-    log_ratios = student_logprobs - torch.cat([log_weights + targets.log_counts, label_logprobs], 1)
-    parts = (shares * (log_ratios - baseline)).where(shares != 0, 0)
-    return baseline[:, 0] + parts.sum(1), -parts
+    return torch.cat([listed_shares, importance * ~is_own_in_top], 1)
 
 
 def _with_control_variate(

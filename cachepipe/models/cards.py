@@ -121,6 +121,7 @@ def _listed(value: object) -> list[str]:
 def card_start(lineage: Lineage, title: str, summary: str, **metadata: Any) -> list[str]:
     """Return the first paragraphs of a model card in Markdown: its metadata, its title, its models and its data."""
     metadata |= {"base_model": lineage.hub_base} if lineage.hub_base else {}
+    steps = [f"{step} again" if (step,) == lineage.history[:n][-1:] else step for n, step in enumerate(lineage.history)]
     rows = [
         [model.role, model.name, model.revision or "", model.licence or "unknown: its card could not be read"]
         for model in sorted(lineage.models, key=lambda model: not model.role.startswith("teacher"))
@@ -132,7 +133,7 @@ def card_start(lineage: Lineage, title: str, summary: str, **metadata: Any) -> l
         "## Models",
         table(["role", "model", "revision", "licence"], rows),
         "The licences are those that the models' own cards state. Check their terms, and those of the data.",
-        *([f"It was {escape(', then '.join(lineage.history))}."] if len(lineage.history) > 1 else []),
+        *([f"It was {escape(', then '.join(steps))}."] if len(steps) > 1 else []),
         "## Data",
         "\n".join(f"- {escape(source)}" for source in lineage.sources) or "The caches name no source.",
     ]

@@ -424,7 +424,7 @@ def _reply_fields(job: _TokenJob, row: Row, document: Tokenized, *, is_finished:
     fields = {
         "input_ids": document.input_ids.tolist(),
         "loss_mask": document.loss_mask.astype(int).tolist(),
-        "origin": document.source,
+        "origin": row.origin or document.source,
         "decoded": tokenizer.decode(reply),
         "finish_reason": "stop" if is_finished else "length",
     }

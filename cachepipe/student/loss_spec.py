@@ -26,8 +26,8 @@ _OWN_REPLIES_CURE = (
     "Use --exact, or train only on the student's own replies, sampled at temperature 1 without top-p or a constraint"
 )
 _OTHERS_REPLIES_CURE = (
-    "Some of its replies were not sampled by this student, or by a model with the same start of training. Use --exact, "
-    "or cache only the replies that `cachepipe sample` writes with this --student"
+    "Without --exact, it needs `cachepipe train` or `rounds`, and is refused if any reply was not sampled by this "
+    "student or by a model with the same start of training"
 )
 
 

@@ -1,15 +1,18 @@
 """A student's evaluation metrics, computed from sums over tokens, and which of them a cache can give exactly."""
 
+import logging
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from cachepipe.core.divergences import DIVERGENCES, OWN_SAMPLE
 
+log = logging.getLogger(__name__)
 _AGAINST_TEACHER = (*DIVERGENCES, "top1_agreement")
 PERPLEXITIES = {"perplexity": "cross_entropy", "teacher_perplexity": "teacher_cross_entropy"}
 # What an evaluation adds up over loss tokens. `distill_tokens` counts those that have a teacher's target, and
-# `others_tokens` those with sparse targets that the student did not sample itself.
+# `others_tokens` those with sparse targets that the student did not sample itself. `unseen_mass` is explained in
+# `losses/sampled.py`.
 SUMS = (
     *_AGAINST_TEACHER,
     "cross_entropy",
@@ -18,6 +21,7 @@ SUMS = (
     "loss",
     "distill_tokens",
     "others_tokens",
+    "unseen_mass",
     "loss_tokens",
 )
 
@@ -37,9 +41,23 @@ def means(sums: Mapping[str, float]) -> dict[str, float | None]:
     }
 
 
-def kinds_for_student(target_kinds: Collection[str], others_tokens: float) -> list[str]:
-    """Return the kinds of targets as they count for a student, given the sum `others_tokens` of its evaluation."""
-    return [OWN_SAMPLE if kind == "sample" and not others_tokens else kind for kind in target_kinds]
+def kinds_for_student(target_kinds: Collection[str], sums: Mapping[str, float]) -> list[str]:
+    """Return the kinds of targets as they count for a student, given the `SUMS` of its evaluation."""
+    is_own = not (sums["others_tokens"] or has_moved_too_far(sums["unseen_mass"], sums["loss_tokens"]))
+    return [OWN_SAMPLE if kind == "sample" and is_own else kind for kind in target_kinds]
+
+
+def has_moved_too_far(unseen_mass: float, tokens: float) -> bool:
+    """Return whether the summed `unseen_mass` exceeds 1% per token, plus three standard errors of a fresh policy."""
+    return unseen_mass > 0.01 * tokens + 3 * 0.5 * math.sqrt(tokens)
+
+
+def warn_of_moved_student(consequence: str) -> None:
+    log.warning(
+        "The student has moved too far from the one that sampled the cache's replies, so %s. Sample again with the "
+        "current student, train with a lower --lr, or cache with --exact.",
+        consequence,
+    )
 
 
 def approximation(target_kinds: Collection[str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,7 +38,15 @@ from cachepipe.student.build import Student, build_student
 from cachepipe.student.export import StudentExporter
 from cachepipe.student.guesses import ScoredTokens, add_worst
 from cachepipe.student.loss_spec import LossSpec, distillation_term
-from cachepipe.student.metrics import SUMS, approximation, kinds_for_student, means, withheld
+from cachepipe.student.metrics import (
+    SUMS,
+    approximation,
+    has_moved_too_far,
+    kinds_for_student,
+    means,
+    warn_of_moved_student,
+    withheld,
+)
 from cachepipe.training.data.collate import LossGroup, MicroBatch, PrefixGrouping
 from cachepipe.training.objective import TOKENS, Costs, Footprint, Objective
 from cachepipe.training.run_folder.metrics import add_up
@@ -59,6 +67,7 @@ class DistillObjective(Objective):
 
     model: Model
     generates_text = True
+    _has_warned = False
 
     def __init__(
         self,
@@ -126,8 +135,8 @@ class DistillObjective(Objective):
                         "greatly underestimated.",
                         "Cache only this student's replies, or use --exact.",
                     )
-        if own:
-            terms.append(Term(own.ids, 0.0, own=own))
+        checks = _checks(own, [term.targets for term in terms if term.divergence == "reverse_kl"])
+        terms += checks.values()
         if ce_weight:
             terms.append(Term(move(group.labels, self.device), ce_weight))
         loss, term_sums = fused_loss(states["final"], self.backbone.lm_head(), terms)
@@ -143,7 +152,8 @@ class DistillObjective(Objective):
         parts = {  # name -> its sum, and whether these tokens have it
             settings.divergence: (divergence, bool(teacher_weights)),
             "cross_entropy": (term_sums[-1] if ce_weight else zero, bool(ce_weight)),
-            "policy_gap": (term_sums[len(teacher_weights)] if own else zero, bool(own)),
+            **dict.fromkeys(("policy_gap", "unseen_mass"), (zero, False)),
+            **{name: (term_sums[index], True) for index, name in enumerate(checks, len(teacher_weights))},
             "hidden_loss": (hidden_loss, any(self.loss_specs[each.cache].layer_pairs for each in group.teachers)),
         }
         sums = {"loss": loss + settings.hidden_weight * hidden_loss}
@@ -195,6 +205,8 @@ class DistillObjective(Objective):
         pairs = [(cache, name) for cache in targets for name in DIVERGENCES]
         own = self._own_tokens(group)
         terms = [distillation_term(targets[cache], self.settings, name, own=own) for cache, name in pairs]
+        if unseen := _checks(own, [*targets.values()]).get("unseen_mass"):
+            terms.append(unseen)
         terms.append(Term(labels := move(group.labels, self.device)))
         losses, agreements = evaluate_terms(hidden, lm_head, terms)
         ce_weight = self._ce_weight(group) if self.best_metric == "loss" else 1.0
@@ -209,6 +221,7 @@ class DistillObjective(Objective):
                 values["teacher_cross_entropy"] += weight * self._teacher_cross_entropy(targets[cache], labels)
         values["distill_tokens"] += bool(targets)
         values["others_tokens"] += not own and any(isinstance(each, SparseTargets) for each in targets.values())
+        values["unseen_mass"] += losses[-2] if unseen else 0
         values["cross_entropy"] += losses[-1]
         values["accuracy"] += agreements[-1]
         values["loss_tokens"] += 1
@@ -224,15 +237,29 @@ class DistillObjective(Objective):
 
     def eval_metrics(self, sums: dict[str, float], target_kinds: Collection[str]) -> dict[str, Any]:
         """Return means per loss token, in nats. `approximate` lists the metrics that the targets only approximate."""
-        target_kinds = kinds_for_student(target_kinds, sums["others_tokens"])
+        target_kinds = kinds_for_student(target_kinds, sums)
+        unknown = set(withheld(target_kinds))
+        if sums["others_tokens"]:  # a run that was begun on such a bound still ranks its models by it
+            unknown.discard(self.settings.divergence)
+        elif self.settings.divergence in unknown:
+            self._warn_of_moving()
+        loss = None if self.settings.divergence in unknown else sums["loss"] / sums["loss_tokens"]
         return {
             **means(sums),
-            # A run that was begun on such a divergence still ranks its models by it.
-            **{name: None for name in withheld(target_kinds) if name != self.settings.divergence},
-            **({"loss": sums["loss"] / sums["loss_tokens"]} if self.best_metric == "loss" else {}),
+            **dict.fromkeys(unknown),
+            **({"loss": loss} if self.best_metric == "loss" else {}),
             "loss_tokens": round(sums["loss_tokens"]),
             **approximation(target_kinds),
         }
+
+    def review_step(self, metrics: Mapping[str, Any]) -> None:
+        if has_moved_too_far(metrics.get("unseen_mass", 0) * metrics["loss_tokens"], metrics["loss_tokens"]):
+            self._warn_of_moving()
+
+    def _warn_of_moving(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn_of_moved_student("reverse KL is underestimated in training, and left out of evaluations")
 
     def generate_replies(self, documents: Sequence[Tokenized], max_new_tokens: int) -> list[tuple[str, str]]:
         tokenizer, limit = self.student.spec.tokenizer, position_limit(self.model)[0] or sys.maxsize
@@ -342,6 +369,15 @@ class StudentCosts(Costs):
             logits_per_token=vocab_size * size * (1 + len(exact)),
             logits_rows=chunk_rows(vocab_size, dtype, device),
         )
+
+
+def _checks(own: OwnTokens | None, targets: Sequence[Targets | Tensor]) -> dict[str, Term]:
+    """Return the terms that measure how far the student has moved since it sampled its `own` tokens."""
+    checked: dict[str, Targets | Tensor] = {"policy_gap": own.ids} if own else {}
+    for each in targets[:1] if own else ():
+        if isinstance(each, SparseTargets) and each.log_counts is not None:
+            checked["unseen_mass"] = each
+    return {name: Term(each, 0.0, own=own, checks_own=True) for name, each in checked.items()}
 
 
 def _prompt_length(document: Tokenized) -> int:

@@ -77,7 +77,8 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
         return prepare(with_teachers_caches(recipe, several), dry_run=dry_run)
     recipe, data = run.recipe, run.data
 
-    own_id = None if dry_run else student_id(source, recipe.student, recipe.train.seed)
+    needs_id = not dry_run or any(ledger.plan.identity.has_policies for ledger in data.all_ledgers)  # it hashes weights
+    own_id = student_id(source, recipe.student, recipe.train.seed) if needs_id else None
     specs = _loss_specs(run, own_id)
     if recipe.train.combine == "join" and not (recipe.train.follow or dry_run):
         ZippedCaches(dict(enumerate(data.ledgers))).check_upfront()
@@ -148,12 +149,9 @@ def _build_objective(
 
 
 def _loss_specs(run: RunSetup, own_id: str | None) -> list[LossSpec]:
-    """Work out the loss on each training cache, and refuse a loss that the caches do not support.
-
-    A dry run reads no weights, so it has no `own_id`, and assumes that any student's replies are this student's.
-    """
+    """Work out the loss on each training cache, and refuse a loss that the caches do not support."""
     data, loss = run.data, run.recipe.loss
-    own = [ledger.store.location for ledger in data.all_ledgers if ledger.is_sampled_by(own_id)]
+    own = [ledger.store.location for ledger in data.all_ledgers if own_id and ledger.is_sampled_by(own_id)]
     if data.eval_ledger and data.eval_ledger.plan.identity.targets.kind != "none":
         resolve_cached_loss([data.eval_ledger], LossSettings(temperature=loss.temperature))  # only that must fit
     if run.may_start_over:

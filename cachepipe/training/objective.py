@@ -4,7 +4,7 @@ An `Objective` computes losses and metrics. Its `Exporter` saves the model, and 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -150,6 +150,9 @@ class Objective(nn.Module, ABC):
     def greedy_replies(self, prompts: Sequence[Ids], max_new_tokens: int, *, in_lockstep: bool) -> list[Ids]:
         """Return the token ids of the model's greedy replies, each with its end token if it has one."""
         raise NotImplementedError
+
+    def review_step(self, metrics: Mapping[str, Any]) -> None:
+        """Warn of anything that a finished step's metrics reveal."""
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

@@ -219,6 +219,7 @@ class Trainer:
         self._can_save = batch.resumable
         position = {"epoch": batch.epoch, "tokens": state.tokens, "computed_tokens": state.tokens - state.shared_tokens}
         self.logger.log_step(step, {**metrics, **position, **speed, "data_wait_seconds": data_wait})
+        self.objective.review_step(metrics)
 
     def learning_rate(self, step: int, progress: float) -> tuple[float, int, bool]:
         """Return this step's rate, the steps left of a second warm-up, and whether wsd's decay has begun."""
@@ -332,8 +333,11 @@ class Trainer:
                 cache.to_dict() | finite_or_none(by_cache.get(number, {})) for number, cache in enumerate(caches)
             ]
             name = self.objective.best_metric
-            for each in (each for each in metrics["caches"] if each.get(name) is not None):
-                log.info("Step %d, %s: %s %.4f", state.step, each["location"], name, each[name])
+            for each in metrics["caches"] if by_cache else ():
+                if each.get(name) is not None:
+                    log.info("Step %d, %s: %s %.4f", state.step, each["location"], name, each[name])
+                elif "loss_tokens" not in each and not state.step:
+                    log.warning("Nothing of %s is evaluated, so the held-out metrics leave it out.", each["location"])
         self.logger.log("eval", state.step, metrics)
         if self.dist.is_main:
             evaluation.worst.save(self.job.folder.path, step=state.step, metric=self.objective.best_metric)
@@ -343,7 +347,8 @@ class Trainer:
         step, best = self.state.step, self.exports.best()
         name = best["metric"] if best else self.objective.best_metric  # a run keeps the metric that it began with
         if (score := metrics[name]) is None:
-            log.info("Step %d: held-out %s is not finite", step, name)
+            problem = "cannot be estimated" if name in metrics["approximate"] else "is not finite"
+            log.info("Step %d: held-out %s %s", step, name, problem)
             return
         log.info("Step %d: held-out %s %.4f%s", step, name, score, " (approximate)" * (name in metrics["approximate"]))
         sign = -1 if self.objective.higher_is_better else 1

@@ -15,7 +15,7 @@ from cachepipe.api import demo
 from cachepipe.config.recipe import load_recipe
 from cachepipe.models.loading import ModelSource
 from tests import tiny
-from tests.commands import metrics, run
+from tests.commands import metrics, run, weights
 from tests.http_server import serving
 
 LABELS = ["cache", "token"]
@@ -237,7 +237,11 @@ def test_on_policy_rounds_continue_the_student_and_never_learn_the_test(job, tmp
     test = tiny.write_rows(tmp_path / "test.jsonl", [{"question": "The  0"}, {"question": "new"}])
     (task := tmp_path / "task.txt").write_text("A secret instruction.")
     job |= {"choices": None, "max_new_tokens": 3, "on_policy": 2, "test": test, "system_prompt": task, "lr": 0.01}
+    job["set"] = BRIEF | {"student.frozen": "embed_tokens"}
     made, last = run("distill", **job), job["out"] / "on-policy-2"
+    name = "model.embed_tokens.weight"
+    assert torch.equal(weights(last / "run")[name], tiny.load(job["student"]).state_dict()[name])
+    assert "before this run" in (job["out"] / "model/README.md").read_text()
     assert (made["on_policy"], made["run"]) == (2, str(last / "run"))
     assert load_recipe(last / "run/recipe.toml").student.model == str(job["out"] / "on-policy-1/run/final")
     assert metrics(last / "run")[0]["policy_gap"] < 2e-3

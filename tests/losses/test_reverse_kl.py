@@ -85,7 +85,7 @@ def test_models_without_a_tail_give_finite_estimates(teacher_scale, student_scal
 def test_the_gap_to_the_recorded_probabilities_has_no_gradient():
     _, student, sampler = models(0.5)
     ids, logits = torch.arange(20), student.repeat(20, 1).requires_grad_()
-    term = Term(ids, 0.0, own=OwnTokens(ids, sampler.log_softmax(0)[ids]))
+    term = Term(ids, 0.0, own=OwnTokens(ids, sampler.log_softmax(0)[ids]), checks_own=True)
     total, (gap,) = fused_loss(logits, LMHead(torch.eye(VOCAB, dtype=torch.float64)), [term])
     total.backward()
     torch.testing.assert_close(gap, (student.log_softmax(0) - sampler.log_softmax(0))[ids].abs().sum())

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -94,7 +95,9 @@ def test_replies_that_the_student_did_not_sample_unaltered_are_refused(work, sav
 
 def test_another_student_or_a_mixed_cache_is_refused_until_the_own_replies_are_selected(work, saved, data, tmp_path):
     flags = {"loss": "reverse_kl", "out": tmp_path / "run", "steps": 1}
-    assert "not sampled by this" in run("train", manifest=work / "cache", student=saved(seed=2), code=2, **flags).err
+    for dry_run in (False, True):
+        refused = run("train", manifest=work / "cache", student=saved(seed=2), dry_run=dry_run, code=2, **flags)
+        assert "not sampled by this" in refused.err
     run("cache", teacher=saved(), data=[work / "own.jsonl", data], out=tmp_path / "mixed")
     flags["student"] = saved(**STUDENT)
     assert "not sampled by this" in run("train", manifest=tmp_path / "mixed", code=2, **flags).err
@@ -165,3 +168,15 @@ def test_rounds_trains_reverse_kl_on_sparse_targets_unless_some_replies_are_not_
             "rounds", out=tmp_path / "other", set={"rounds.sparse": True} | other, code=2, **flags | {"data": data}
         )
         assert "the student's own replies" in refused.err
+
+
+def test_a_student_that_has_moved_out_of_reach_gets_no_reverse_kl(work, saved, tmp_path):
+    moved = shutil.copytree(work / "run/final", tmp_path / "moved")
+    model = tiny.model(seed=5)
+    model.lm_head.weight.data *= 4
+    model.save_pretrained(moved)
+    found = run("eval", manifest=work / "cache", student=moved)
+    assert (found["reverse_kl"], "moved too far" in found.err) == (None, True)
+    trained = run("train", manifest=work / "cache", student=moved, loss="reverse_kl", steps=1, out=tmp_path / "run")
+    assert (trained["eval_after"]["reverse_kl"], trained.err.count("moved too far")) == (None, 1)
+    assert metrics(tmp_path / "run")[0]["unseen_mass"] > 0.2 > 0.03 > abs(metrics(work / "run")[0]["unseen_mass"])

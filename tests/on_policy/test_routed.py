@@ -65,10 +65,12 @@ def test_each_teacher_writes_the_cache_that_it_would_alone_and_one_is_loaded_at_
         run("cache", data=file, eval_fraction=0.4, out=tmp_path / name, **flags)
         assert contents(made["teachers"][name]["location"]) == contents(tmp_path / name)
     assert run("cache", out=tmp_path / "other", dry_run=True, **job)["tokens"] == made["tokens"]
-    assert run("cache", out=tmp_path / "again", reuse=tmp_path / "both", **job)["reused_documents"] == 20
+    assert run("cache", out=tmp_path / "again", reuse=tmp_path / "both/math", **job)["reused_documents"] == 20
     assert "both/math" in run("inspect", tmp_path / "both", code=2).err
     assert "teachers.json" in run("cache", teacher=saved(), data=job["data"], out=tmp_path / "both", code=2).err
     assert "single teacher" in run("cache", out=tmp_path / "math", code=2, **job).err
+    recipe_of(job["recipe"], [{"model": saved(), "source": "*", "name": "all"}])
+    assert "begun with the teacher code" in run("cache", out=tmp_path / "both", code=2, **job).err
 
 
 @pytest.mark.parametrize("command", ["cache", "rounds"])
@@ -88,6 +90,12 @@ def test_a_source_needs_exactly_one_teacher(job, saved, tmp_path, command, sourc
     assert not (tmp_path / "out").exists()
 
 
+def test_a_sampled_file_whose_name_suggests_another_teacher_is_refused(job, saved, tmp_path):
+    run("sample", student=saved(), data=job["data"], max_new_tokens=1, out=tmp_path / "code-2.jsonl")
+    refused = run("cache", out=tmp_path / "out", code=2, **job | {"data": tmp_path / "code-2.jsonl"})
+    assert "which answers math.jsonl:1, has two teachers" in refused.err
+
+
 def test_teachers_take_their_defaults_from_the_teacher_table(tmp_path):
     own = [
         {"model": "a", "source": "x", "dtype": "fp32", "system_prompt_file": "f"},
@@ -99,6 +107,18 @@ def test_teachers_take_their_defaults_from_the_teacher_table(tmp_path):
     assert (
         "both a --teacher" in run("cache", recipe=tmp_path / "recipe.toml", teacher="c", out=tmp_path / "c", code=2).err
     )
+
+
+def test_settings_that_no_teacher_uses_are_named_and_no_token_is_recorded(job, saved, tmp_path):
+    recipe_of(job["recipe"], [{"model": saved(), "source": "*", "name": "a", "served_name": "b", "dtype": "fp32"}])
+    warned = run(
+        "cache", out=tmp_path / "c", dry_run=True, gpus=1, set={"teacher.requests": 3, "teacher.dtype": "bf16"}, **job
+    ).err
+    assert all(
+        f"{key} has no effect" in warned
+        for key in ("served_name of the teacher a", "teacher.requests", "teacher.dtype")
+    )
+    assert "secret" not in run("rounds", set={"rounds.vllm.hf_token": "secret"}, code=2, **job).err
 
 
 def test_a_routed_run_resumes_exactly_and_keeps_its_teachers_prompts_private(job, saved, tmp_path):

@@ -60,17 +60,31 @@ def _prepare(recipe: Recipe, gpus: int | None) -> tuple[Store, dict[str, CacheJo
         raise InputError(f"cache.{key} does not work with [[teachers]].", "Leave it out.")
     out = required(cache.out, "--out", "cache.out").rstrip("/")
     store, router, jobs = open_store(out, recipe.storage), Router(recipe.teachers), {}
-    if store.size(records.TEACHERS) is None and CacheOutput(store).existing:
+    earlier, recipes = read_record(store, Teachers, records.TEACHERS), recipe.by_teacher()
+    if earlier is None and CacheOutput(store).existing:
         raise InputError(f"{store.location} is the cache of a single teacher.", "Choose another --out.")
-    older = cache.reuse and read_record(open_store(cache.reuse, recipe.storage), Teachers, records.TEACHERS)
-    if cache.reuse and not older:
-        raise InputError("With [[teachers]], --reuse takes a folder that was made with [[teachers]] too.")
-    for name, own in recipe.by_teacher().items():
-        reuse = f"{str(cache.reuse).rstrip('/')}/{name}" if older and name in older.names else None
+    if earlier and (lacking := set(earlier.names) - recipes.keys()):
+        raise InputError(
+            f"{store.location} was begun with the teacher {min(lacking)}.", "Keep it, or choose another --out."
+        )
+    reused = _reused_caches(recipe)
+    for name, own in recipes.items():
+        reuse = reused.get(name)
         jobs[name] = prepare(
             own.updated({"cache": {"out": f"{out}/{name}", "reuse": reuse}}), gpus, Route(router, name)
         )
     return store, jobs
+
+
+def _reused_caches(recipe: Recipe) -> dict[str, str]:
+    """Map teachers' names to their caches in the folder that --reuse names, or that holds the cache that it names."""
+    if not recipe.cache.reuse:
+        return {}
+    given = recipe.cache.reuse.rstrip("/")
+    for folder in filter(None, (given, given.rpartition("/")[0])):
+        if older := read_record(open_store(folder, recipe.storage), Teachers, records.TEACHERS):
+            return {name: f"{folder}/{name}" for name in older.names}
+    raise InputError("With [[teachers]], --reuse takes a folder that was made with [[teachers]] too.")
 
 
 def _one_by_one(jobs: dict[str, CacheJob]) -> Iterator[tuple[str, CacheJob]]:

@@ -184,6 +184,8 @@ def with_teachers_caches(recipe: Recipe, several: SeveralCachesError) -> Recipe:
         manifests += [f"{name.rstrip('/')}/{each}" for each in several.names] if is_folder else [name]
     if manifests == settings.manifests or settings.combine == "join" or settings.weights:
         raise several
+    if settings.follow:
+        raise InputError(several.problem, "Mixing them needs their sizes, so leave out --follow.")
     return recipe.updated({"train": {"manifests": manifests, "combine": "mix"}})
 
 
