@@ -29,7 +29,7 @@ class Sampling:
     eos_ids: Sequence[int]
     seed: int
     constraint: Constraint | None = None
-    logprobs: bool = False  # whether to ask for the log-probability of each sampled token
+    logprobs: bool = False  # whether to ask vLLM for the log-probability of each sampled token
 
     def structured_outputs(self) -> dict[str, str]:
         """Return the constraint as vLLM takes it. Its own `choice` would allow any tokenisation of each choice."""

@@ -281,13 +281,11 @@ class Server:
         if sampling.constraint:
             raise InputError(f"{self.name} is SGLang. For constrained replies from it, set teacher.text_only = true.")
         rules = _rules(sampling) | {"max_new_tokens": sampling.max_new_tokens, "sampling_seed": sampling.seed}
-        body = {"input_ids": prompt.tolist(), "sampling_params": rules} | self._adapter
-        answer = self._json("/generate", body | ({"return_logprob": True} if sampling.logprobs else {}))
+        answer = self._json("/generate", {"input_ids": prompt.tolist(), "sampling_params": rules} | self._adapter)
         if (ran := answer["meta_info"]["prompt_tokens"]) != len(prompt):
             raise EngineError(f"{self.name} was sent {len(prompt)} tokens, and ran {ran}. Check its flags.")
         reason = answer["meta_info"]["finish_reason"]["type"]
-        logprobs = [item[0] for item in answer["meta_info"].get("output_token_logprobs") or ()] or None
-        return checked_reply(self.name, answer["output_ids"], logprobs, reason, sampling, self._vocab_size)
+        return checked_reply(self.name, answer["output_ids"], None, reason, sampling, self._vocab_size)
 
     def _require_top_k(self, capture: Capture, listed: Sequence[Sized], top_k: int) -> None:
         """Require that each position lists `top_k` different tokens of this model, with at most all of the mass."""
