@@ -121,7 +121,7 @@ def test_a_server_in_this_process_is_read_by_default_and_leaves_nothing_when_clo
         assert not Path(first.token_file).exists() and cachepipe.open_cache(second.url).counts.hidden == ["final"]
         with cachepipe.serve(cached(), port=int(first.url.rpartition(":")[2]), no_token=True) as again:
             status = json.loads(ask(again.url, "/status")[1])
-    counts = cachepipe.open_cache(cached()).counts.model_dump(exclude={"location", "hidden"})
+    counts = cachepipe.open_cache(cached()).counts.model_dump(exclude={"location", "hidden", "teachers"})
     assert again.url == first.url and status == counts | {"units": 4, "committed_units": 4}
     assert not Path(second.token_file).exists() and not handler.stream.closed
     handler.close()

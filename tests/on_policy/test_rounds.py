@@ -234,6 +234,7 @@ def test_a_teacher_writes_several_replies_that_keep_their_messages(saved, tmp_pa
     ran = run("sample", teacher=saved(initializer_range=0.02), out=tmp_path / "many", samples=20, **job)
     run("sample", student=saved(initializer_range=0.02), out=tmp_path / "one", **job)
     many, one = ([json.loads(line) for line in (tmp_path / name).read_text().splitlines()] for name in ("many", "one"))
+    assert all(row.pop("reply_policy") for row in one)
     assert many[::20] == one and len({str(row["input_ids"]) for row in many}) == 40
     assert 0 < ran["unfinished"] == sum(row["finish_reason"] == "length" for row in many) < 40
     for row in many:
