@@ -40,7 +40,8 @@ def greedy(cached, teacher, tmp_path_factory):
 @pytest.fixture(scope="module")
 def drafts(greedy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafts")
-    for method, settings in DRAFTS.items():
+    for method, sizes in DRAFTS.items():
+        settings = sizes | {"optimizer.name": "adamw"}  # it learns more than Muon in so few steps
         run("draft", manifest=greedy, out=folder / method, method=method, steps=8, lr=0.01, loss="kl", set=settings)
     return [folder / method / "final" for method in DRAFTS]
 

@@ -211,7 +211,7 @@ def test_rounds_with_two_specialists_give_a_student_with_both_skills(specialists
 @pytest.mark.slow
 def test_offline_rounds_with_two_specialists_give_a_student_with_both_skills(specialists, tmp_path):
     student, data = specialists / "student", [specialists / f"{name}.jsonl" for name in SKILLS]
-    for number in range(2):
+    for number, loss in enumerate(("forward_kl", "reverse_kl")):  # reverse KL is slow to raise an unlikely answer
         replies = cachepipe.sample(
             student=student, data=data, max_new_tokens=2, seed=number, out=tmp_path / f"{number}.jsonl"
         )
@@ -221,10 +221,10 @@ def test_offline_rounds_with_two_specialists_give_a_student_with_both_skills(spe
         student = cachepipe.train(
             manifest=cache,
             student=student,
-            loss="reverse_kl",
+            loss=loss,
             lr=4e-3,
             batch_tokens=400,
-            epochs=3,
+            epochs=5 - 3 * number,
             out=tmp_path / f"run-{number}",
         )
     assert [each.location for each in student.caches] == [f"{cache.location}/{name}" for name in SKILLS]
