@@ -15,6 +15,7 @@ from tests.student.reference import PLAIN, assert_same_weights
 
 pytestmark = pytest.mark.slow
 DSPARK = {"draft.method": "dspark", "draft.vocab_size": 96, "draft.blocks": 2, "draft.depth": 2, "draft.anchors": 3}
+DSPARK |= {"optimizer.name": "adamw"}  # it does not round its updates, so the ranks must agree closely
 UNFUSED = {"draft.fused_blocks": False}  # which takes a fraction of the time
 CASES = {
     "tied": {},
