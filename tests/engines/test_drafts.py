@@ -82,6 +82,8 @@ def trained(case, saved, cached, folder):
         cache = cached(teacher, eval_fraction=0, **flags)
     job = {"manifest": cache, "lr": 0.003, "batch_tokens": 60, "method": case.method, "vocab_size": case.vocab_size}
     job |= {} if case.method == "eagle3" else {"blocks": 2, "depth": DEPTH}
+    # With this loss and optimiser, each case's steps give a draft that is sometimes right and sometimes wrong.
+    job |= {"loss": "tv" if case.method == "dspark" else "kl", "set": {"optimizer.name": "adamw"}}
     if case.changes:
         run("draft", out=folder / "first", steps=1, **job)
         config = folder / "first/final/config.json"
