@@ -12,13 +12,12 @@ from typing import Any
 from cachepipe.config.training import TrainSettings
 from cachepipe.core.documents import Policy, Reply, Split, Tokenized
 from cachepipe.core.shuffling import permutation
-from cachepipe.models.generation import generate
 from cachepipe.on_policy.prompts import PickedRow, Prompts, RoundsSpec
 from cachepipe.on_policy.scoring import RoundScorer
 from cachepipe.on_policy.student_engine import StudentEngine
 from cachepipe.results.training import CacheUse
 from cachepipe.sampling.prompt_checks import warn_of_cut_replies
-from cachepipe.sampling.repliers import Question
+from cachepipe.sampling.repliers import Question, TransformersReplier
 from cachepipe.student.objective import DistillObjective
 from cachepipe.training.data.collate import Collator
 from cachepipe.training.data.loader import Batch, capped
@@ -143,16 +142,11 @@ class OnPolicyLoader:
         vocab_size = min(each.identity.targets.vocab_size for each in self._spec.teachers)
         if self._engine:
             return self._engine.answer(questions, eos_ids, vocab_size)
+        replier = TransformersReplier(
+            self._objective.backbone, self._spec.recipe.sample, eos_ids, vocab_size, kept=None
+        )
         with self._objective.autocast():
-            return generate(
-                self._objective.backbone,
-                [each.prompt for each in questions],
-                [each.seed for each in questions],
-                self._spec.recipe.sample,
-                max_length=[each.max_length for each in questions],
-                eos_ids=eos_ids,
-                vocab_size=vocab_size,
-            )
+            return replier.start(questions)()
 
     def _question(self, row: PickedRow) -> Question:
         """Ask for a reply that fits within the limits of the data and of a scoring engine."""

@@ -1,6 +1,5 @@
 """A loaded teacher of `rounds`, with the scratch cache through which the ranks share its targets."""
 
-import shutil
 from collections.abc import Sequence
 from functools import partial
 
@@ -22,7 +21,10 @@ from cachepipe.training.distributed import DistContext
 
 
 class RoundScorer:
-    """Each rank scores its share of a round as one unit of the scratch cache, which all ranks then read."""
+    """Each rank scores its share of a round as one unit of the scratch cache, which all ranks then read.
+
+    The scratch folder must be empty at the start.
+    """
 
     def __init__(self, spec: RoundsSpec, number: int, dist: DistContext) -> None:
         self._recipe, self._teacher, self._dist = spec.recipe, spec.teachers[number], dist
@@ -57,7 +59,6 @@ class RoundScorer:
         self._scorer.close()
 
     def _fresh_cache(self) -> Ledger:
-        shutil.rmtree(self._folder, ignore_errors=True)
         identity = self._teacher.identity.storing(context=self._teacher.identity.has_context, policies=True)
         plan = new_plan(identity, unit_rows=self._recipe.rounds.prompts, units=None, order_seed=None)
         ledger = adopt_plan(open_store(str(self._folder), self._recipe.storage), plan)

@@ -1,5 +1,6 @@
 """Read a cache's documents in their stored form, whole or truncated, so that a `Writer` can copy them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -32,11 +33,14 @@ def read_states(entry: Entry) -> dict[str, dict[str, torch.Tensor]]:
     return stored
 
 
-def without_context(document: StoredDocument, identity: Identity) -> StoredDocument:
-    """Remove the teacher's view from a document of a cache that has context. Its targets are not touched."""
-    cell = TokenCell.split(document.encoded["tokens"], identity)
-    encoded = document.encoded | {"tokens": cell.join(identity.storing(context=False, policies=identity.has_policies))}
-    return replace(document, encoded=encoded | {"checksum": document_checksum(encoded)})
+def without_context(documents: Sequence[StoredDocument], identity: Identity) -> list[StoredDocument]:
+    """Remove the teacher's view from documents of a cache that has context. Their targets are not touched."""
+    new_identity, stripped = identity.storing(context=False, policies=identity.has_policies), []
+    for document in documents:
+        cell = TokenCell.split(document.encoded["tokens"], identity)
+        encoded = document.encoded | {"tokens": cell.join(new_identity)}
+        stripped.append(replace(document, encoded=encoded | {"checksum": document_checksum(encoded)}))
+    return stripped
 
 
 def read_stored(entry: Entry, max_length: int | None = None) -> StoredDocument | None:

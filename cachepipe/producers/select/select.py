@@ -119,7 +119,7 @@ class _Copier(Producer[range]):
         stored = list(map_ahead(read, clean, entries[0].shard.read_threads))
         documents = list(filter(None, stored))
         if self.selection.settings.drop_context and (parent := self.selection.parent.plan.identity).has_context:
-            documents = [without_context(document, parent) for document in documents]
+            documents = without_context(documents, parent)
         new_rows = {document.encoded["source"] for document in documents} - rows
         rows |= new_rows
         cut = (new and new.encoded["length"] < old.tokens for old, new in zip(clean, stored, strict=True))
