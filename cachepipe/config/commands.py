@@ -113,7 +113,7 @@ _DATA = {
 _LENGTH = _flags("train", *LENGTHS, "batch_tokens")
 _DISTILLATION = {
     **_flags("loss", "temperature", "ce_weight", loss="divergence"),
-    **_flags("student", "keep_layers", "quantize"),
+    **_flags("student", "keep_layers", "quantize", "weight_only"),
     **_flags("lora", lora_rank="rank"),
 }
 _RUN = {
@@ -141,11 +141,11 @@ DISTILL = Command(
         **_flags("sample", "max_new_tokens", "temperature"),
         **_flags("answers", test="data"),
         **_ANSWERS,
-        **_flags("prune", "layers", "mlp_size", "heads", "hidden_size"),
+        **_flags("prune", "layers", "mlp_size", "heads", "hidden_size", "experts"),
         **_LENGTH,
         **_flags("optimizer", "lr"),
         **_flags("loss", "ce_weight"),
-        **_flags("student", "quantize"),
+        **_flags("student", "quantize", "weight_only"),
         **_flags("lora", lora_rank="rank"),
         **_flags("train", "seed", "workers"),
     },
@@ -283,7 +283,7 @@ PRUNE = Command(
     flags={
         **_MANIFEST,
         **_STUDENT,
-        **_flags("prune", "out", "layers", "mlp_size", "heads", "hidden_size", "tokens"),
+        **_flags("prune", "out", "layers", "mlp_size", "heads", "hidden_size", "experts", "tokens"),
         **_flags("train", "seed"),
     },
     reads=(

@@ -72,6 +72,9 @@ def migrate_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
     migrated: dict[str, Any] = {"student": {}} | copy.deepcopy(dict(identity)) | tables | data
     if "draft" in migrated and migrated["draft"]["method"] == "eagle3":
         migrated["draft"] = _EAGLE3 | migrated["draft"]
+    if "optimizer" in migrated and "quantize" in (student := migrated["student"]):
+        unchanged = {"weight_only": False, "keep_fp8": [], "keep_float": []}
+        migrated["student"] = unchanged | {"quantize_experts": not student["quantize"]} | student
     if "sample" in migrated:
         migrated.setdefault("split", "whole prompt")
         if "system_prompt" in (context := migrated.get("teacher", {})):

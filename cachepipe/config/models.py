@@ -1,17 +1,20 @@
 """The tables that describe a model: how it is loaded, changed, pruned and exported, and the draft."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from cachepipe.config.base import Changeable, Names, Numbers, Section, TokenCount
+from cachepipe.config.schemes import SCHEMES, Scheme, SchemeName, scheme_names
 
 DraftMethod = Literal["eagle3", "dspark", "dflash"]
 MAX_DRAFT_DEPTH = 32
 Dtype = Literal["auto", "fp32", "bf16"]
 WEIGHT_CHANGES = ("random_init", "keep_layers", "grow_to", "reset_layers")  # already applied to a trained model
-MODEL_CHANGES = (*WEIGHT_CHANGES, "quantize", "group_size")
+QUANTIZATION = ("quantize", "weight_only", "group_size", "keep_fp8", "keep_float", "quantize_experts")
+MODEL_CHANGES = (*WEIGHT_CHANGES, *QUANTIZATION)
 DEFAULT_CPU_TOKENS, DEFAULT_GPU_TOKENS = 2**14, 2**17
 DEFAULT_VOCAB_SIZE = 32000
 
@@ -58,12 +61,32 @@ class StudentSettings(ModelSettings):
     """Train only the parameters whose names contain one of these patterns; `*` stands for any text."""
     frozen: Names = Field(default=[])
     """Freeze the parameters whose names contain one of these patterns."""
-    quantize: Literal["int4", "int8"] | None = None
-    """Use quantisation-aware training for the blocks' linear layers, and export them quantised."""
+    quantize: SchemeName | None = Field(
+        default=None,
+        description="Use quantisation-aware training for the blocks' linear layers and experts, and export them "
+        f"quantised. With {scheme_names(rounds_inputs=True)}, their activations are quantised too.",
+    )
+    weight_only: bool = False
+    """Quantise only the weights, and leave the activations in floats."""
     group_size: int = Field(default=32, ge=1)
     """The number of weights that share a scale in int4."""
+    keep_fp8: Names = Field(default=[])
+    """Quantise the layers whose names contain one of these patterns to FP8, and not to 4-bit floats."""
+    keep_float: Names = Field(default=[])
+    """Do not quantise the layers whose names contain one of these patterns. This overrides `keep_fp8`."""
+    quantize_experts: bool = True
+    """Quantise fused experts. If false, only linear layers are quantised."""
     chat_template: Changeable[Literal["trained", "own"]] = "trained"
     """The chat template to save with the student: the one it was `trained` on, or its `own` original."""
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """The scheme that `quantize` names, as the other settings adjust it."""
+        if self.quantize is None:
+            return None
+        scheme = SCHEMES[self.quantize]
+        group_size = self.group_size if scheme.served_group_sizes else scheme.group_size
+        return replace(scheme, group_size=group_size, rounds_inputs=scheme.rounds_inputs and not self.weight_only)
 
     def changes(self) -> dict[str, Any]:
         """Return the non-default settings that modify the model after it is loaded."""
@@ -76,8 +99,18 @@ class StudentSettings(ModelSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.quantize != "int4":
+        scheme = self.scheme
+        if not (scheme and scheme.served_group_sizes):
             self.refuse_changed("group_size", because='without quantize = "int4"')
+        if not (scheme and scheme.grid and scheme.bits < SCHEMES["fp8"].bits):
+            self.refuse_changed("keep_fp8", because=f"unless quantize is {scheme_names(needs_bf16=True)}")
+        if not scheme:
+            self.refuse_changed(*QUANTIZATION, because="without quantize")
+        elif scheme.is_calibrated and self.random_init:
+            raise ValueError(
+                f"{scheme.name} fixes the range of the activations before training, which random weights cannot tell; "
+                "train the model first, or add weight_only"
+            )
         return self
 
 
@@ -113,10 +146,12 @@ class PruneSettings(Section):
     """The number of query heads to keep per block. The key-value heads are reduced to a divisor of that number."""
     hidden_size: int | None = Field(default=None, ge=1)
     """The number of residual-stream channels to keep."""
+    experts: int | None = Field(default=None, ge=1)
+    """The number of routed experts to keep in each block of a mixture of experts."""
     tokens: TokenCount | None = None
     """The number of calibration tokens: by default 16,384 on a CPU and 131,072 on a GPU."""
     refit: bool = True
-    """Refit the blocks' output projections by least squares, and keep the result if it lowers the loss."""
+    """Refit the blocks' output projections, or after `experts` the routers, and keep that if it lowers the loss."""
     portable: bool = True
     """Allow only models that llama.cpp and vLLM run correctly. If false, allow any that transformers runs."""
 

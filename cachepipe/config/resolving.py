@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from cachepipe.config import commands
 from cachepipe.config.commands import Command, OptionsT
 from cachepipe.config.evaluation import EvalOptions
-from cachepipe.config.models import WEIGHT_CHANGES
+from cachepipe.config.models import QUANTIZATION, WEIGHT_CHANGES
 from cachepipe.config.recipe import Recipe, explain, merge_recipe, read_toml
 from cachepipe.config.teacher import ENGINE_KEYS, TeacherSettings
 from cachepipe.config.unused import check_unused
@@ -155,7 +155,7 @@ def _without_file_changes(recipe: Recipe, typed: Collection[str]) -> Recipe:
     is_result = folder.name in ("final", "best") and (folder.parent / "run.json").exists()
     if "model" not in typed and not (is_result or folder.match("set-aside/final*")):
         return recipe
-    kept = [*typed, "group_size"] if "quantize" in typed else typed
+    kept = [*typed, *QUANTIZATION] if "quantize" in typed else typed
     return recipe.model_copy(update={"student": recipe.student.unchanged(except_for=kept)})
 
 

@@ -22,6 +22,7 @@ from cachepipe.evaluation.statistics import DocumentSums, breakdown, column, sid
 from cachepipe.models.devices import available_devices, explain_out_of_memory
 from cachepipe.results.models import Comparison, EvalResult
 from cachepipe.student.build import Student, StudentSpec, load_for_inference, student_source
+from cachepipe.student.calibration import calibration_documents
 from cachepipe.student.clusters import Clusters
 from cachepipe.student.loss_spec import LossSpec, resolve_cached_loss
 from cachepipe.student.metrics import (
@@ -95,6 +96,8 @@ def evaluate_students(recipe: Recipe, options: EvalOptions) -> EvalResult | Comp
     has_prompts = options.generate and recipe.answers.data
     is_named = options.caches(recipe.eval.manifest, recipe.train.manifests)
     ledger = open_eval_cache(recipe, options) if is_named or not has_prompts else None
+    if ledger and (options.manifest or not recipe.train.manifests):  # a quantised student is calibrated on this cache
+        recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"manifests": is_named})})
     job = _EvalJob(options, ledger, recipe) if ledger else None
     losses = job.cached_losses() if job else []
     if job:
@@ -163,7 +166,8 @@ def _score(
 ) -> _Scores:
     """Load a student, and add up each document's losses."""
     dist = DistContext(available_devices(spec.settings.devices, role="student")[0])
-    student = Student(spec, load_for_inference(spec, torch.float32, dist.device))
+    calibration = calibration_documents(job.recipe, dist.device)
+    student = Student(spec, load_for_inference(spec, torch.float32, dist.device, calibration))
     objective = DistillObjective(student, losses, job.loss, dist.device, job.metric)
     objective.prepare()
     with_views = bool(teacher) and job.ledger.plan.identity.has_context

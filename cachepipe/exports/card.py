@@ -1,6 +1,7 @@
 """The model card of an export, in Markdown. Names and settings come from users, so they are escaped."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from cachepipe.config.recipe import Recipe
@@ -40,8 +41,10 @@ class _Evaluation(Metrics):
     step: int
 
 
-def model_card(run: Run, lineage: Lineage, name: str, result: ExportResult, *, has_baked_prompt: bool) -> str:
-    """Describe an export: where it came from, how good it is, and what is needed to load it."""
+def model_card(
+    run: Run, lineage: Lineage, name: str, result: ExportResult, path: Path, *, has_baked_prompt: bool
+) -> str:
+    """Describe the export at `path`: where it came from, how good it is, and what is needed to load it."""
     format_ = FORMATS[result.format]
     metadata: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["distillation", "cachepipe"]}
     if isinstance(format_, Transformers):
@@ -65,8 +68,8 @@ def model_card(run: Run, lineage: Lineage, name: str, result: ExportResult, *, h
         "## Settings",
         table(["setting", "value"], [[key, json.dumps(value)] for key, value in _settings(run).items()]),
         "## Using it",
-        format_.example(is_chat=bool(ends and run.tokenizer.chat_template)),
-        format_.usage(run.recipe, result.dtype),
+        format_.example(path, is_chat=bool(ends and run.tokenizer.chat_template)),
+        format_.usage(run.recipe, result.dtype, path),
         *([f"A turn ends with {escape(' or '.join(ends))}, at which generation stops."] if ends else []),
         f"On {result.checked_tokens} tokens, its KL from the trained model is {result.kl:.2g}.",
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cachepipe.cache.format.records import json_checksum
-from cachepipe.config.models import ExportSettings
+from cachepipe.config.models import QUANTIZATION, ExportSettings
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.errors import CachepipeError, InputError
 from cachepipe.exports.card import model_card
@@ -117,7 +117,7 @@ def _require_format(run: Run, format_: ExportFormat, settings: ExportSettings) -
     student = run.recipe.student
     if saved := next(filter(Path.is_dir, (run.path / "final", run.path / "best")), None):
         # A saved model already has the blocks that the settings ask for.
-        source, student = run.model_source(saved), student.unchanged(except_for=("quantize", "group_size"))
+        source, student = run.model_source(saved), student.unchanged(except_for=QUANTIZATION)
     else:
         source = student_source(student, run.recipe.storage)
     format_.require(student, source, run.tokenizer, settings.dtype, has_lora=bool(run.recipe.lora.rank))
@@ -130,7 +130,7 @@ def _stage(run: Run, settings: ExportSettings, dtype: str, output: ExportOutput,
     try:
         trained = trained_model(run, settings.checkpoint, scratch / "checkpoint")
         conversion = Conversion(run, trained.folder, lineage, output.path.stem)
-        if settings.dtype or dtype not in _HALF:
+        if settings.dtype or dtype not in _HALF or ((scheme := run.recipe.student.scheme) and scheme.needs_bf16):
             kl = format_.convert(conversion, dtype, path)
         else:
             dtype, kl = _convert_to_half_or_fp32(format_, conversion, dtype, path)
@@ -149,7 +149,7 @@ def _stage(run: Run, settings: ExportSettings, dtype: str, output: ExportOutput,
         kl=kl,
         checked_tokens=len(run.probe),
     )
-    card = model_card(run, lineage, output.path.name, result, has_baked_prompt=settings.baked_prompt)
+    card = model_card(run, lineage, output.path.name, result, path, has_baked_prompt=settings.baked_prompt)
     output.staged(output.card).write_text(card, encoding="utf-8")
     return result
 

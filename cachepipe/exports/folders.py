@@ -1,16 +1,24 @@
 """Write a trained model as a folder: in transformers' own format, or with its codes packed by compressed-tensors."""
 
 import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from cachepipe.config.schemes import Scheme
+from cachepipe.models.lazy import lazy_copy
 from cachepipe.models.loading import Model
-from cachepipe.models.saving import precise_parts
+from cachepipe.models.quantization.layers import INPUT_SCALE
+from cachepipe.models.quantization.packed import LAYERS_FILE, Matrix, PackedFolder
+from cachepipe.models.quantization.rounding import Codes
+from cachepipe.models.quantization.saving import save_for_transformers, save_packed
+from cachepipe.models.saving import convert_weights_, precise_parts
 from cachepipe.models.transforms.lora import base_weights, save_adapter
-from cachepipe.models.transforms.quantize import Codes, Scheme
 from cachepipe.models.transforms.surgery import rebuild
 from cachepipe.models.weight_files import save_pretrained
 
@@ -25,45 +33,35 @@ def write_transformers(model: Model, dtype: str, folder: Path) -> None:
     save_pretrained(_converted(model, base_weights(weights), dtype), folder)
 
 
-def write_compressed(model: Model, dtype: str, folder: Path, scheme: Scheme) -> None:
-    """Write a QAT student as compressed-tensors.
-
-    The package's compressor is given the trained scales, so it recovers exactly the trained codes.
-    """
-    from compressed_tensors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-
-    weights = model.state_dict()
-    codes = {name.removesuffix(".weight"): each for name, weight in weights.items() if (each := Codes.of(weight))}
-    # Placeholders without memory: each layer gets its real weight only while it is packed.
-    empty = {f"{name}.weight": torch.zeros(()).expand(each.values.shape) for name, each in codes.items()}
-    packed = _converted(model, {name: weight for name, weight in weights.items() if name not in empty}, dtype, empty)
-    del packed.config.quantization_config
-    scales = {"strategy": "group", "group_size": scheme.group_size} if scheme.group_size else {"strategy": "channel"}
-    ignored = [name for name, module in packed.named_modules() if isinstance(module, nn.Linear) and name not in codes]
-    group = {"targets": ["Linear"], "weights": {"type": "int", "symmetric": True, "num_bits": scheme.bits, **scales}}
-    apply_quantization_config(packed, QuantizationConfig(config_groups={"group_0": group}, ignore=ignored))
-    compressor = ModelCompressor.from_pretrained_model(packed, quantization_format="pack-quantized")
-    for name, each in codes.items():
-        layer = packed.get_submodule(name)
-        layer.weight.data, layer.weight_scale.data = each.dequantized(), each.scales.float()
-        compressor.compress_model(layer)
-        compressor.remove_decompression_hook(layer)
-        layer.weight_scale.data = layer.weight_scale.data.to(DTYPES[dtype])
-    save_pretrained(packed, folder)
-    compressor.update_config(str(folder))
+def write_quantized(model: Model, matrices: Mapping[str, Matrix], dtype: str, folder: Path, *, packed: bool) -> None:
+    """Write a QAT student with its trained codes, and its other floats in `dtype`. If `packed`, so are its experts."""
+    config = copy.deepcopy(model.config)
+    del config.quantization_config
+    state = {name: weight for name, weight in model.state_dict().items() if INPUT_SCALE not in name}
+    weights = {name: matrices[name].weight() if name in matrices else lazy_copy(each) for name, each in state.items()}
+    plain = rebuild(model, config, weights)
+    convert_weights_(plain, DTYPES[dtype])
+    (save_packed if packed else save_for_transformers)(plain, matrices, folder)
 
 
-def _converted(
-    model: Model, weights: dict[str, Tensor], dtype: str, as_they_are: dict[str, Tensor] | None = None
-) -> Model:
-    """Rebuild the model with its float `weights` in `dtype`. The weights in `as_they_are` are not converted."""
+def saved_matrices(model: Model, folder: Path, scheme: Scheme) -> dict[str, Matrix]:
+    """Return the codes of a model that a run saved in `folder`: those that torchao has loaded, and those on disk."""
+    matrices = {
+        name: Matrix(scheme, weight.shape, partial(replace, codes))
+        for name, weight in model.state_dict().items()
+        if (codes := Codes.of(weight))
+    }
+    return matrices | (PackedFolder(str(folder)).matrices if (folder / LAYERS_FILE).exists() else {})
+
+
+def _converted(model: Model, weights: dict[str, Tensor], dtype: str) -> Model:
+    """Rebuild the model with its float `weights` in `dtype`."""
     config = copy.deepcopy(model.config)
     for part in (config, config.get_text_config(decoder=True)):
         part.dtype = DTYPES[dtype]
     precise = precise_parts(model, DTYPES[dtype])
     by_address: dict[Any, Tensor] = {}  # tied weights stay one tensor
-    converted = dict(as_they_are or {})
+    converted = {}
     for name, weight in weights.items():
         key = name if Codes.of(weight) else (weight.data_ptr(), weight.shape)
         if key not in by_address:
@@ -71,5 +69,5 @@ def _converted(
             by_address[key] = weight if keep else weight.to(DTYPES[dtype])
         converted[name] = by_address[key]
     built = rebuild(model, config, converted)
-    built.hf_quantizer = getattr(model, "hf_quantizer", None) if not as_they_are else None  # it knows how to save codes
+    built.hf_quantizer = getattr(model, "hf_quantizer", None)  # it knows how to save codes
     return built

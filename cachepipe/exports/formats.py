@@ -1,7 +1,7 @@
 """The export formats: which students each can hold, how it is written and checked, and what loading it needs.
 
 To add a format, subclass `ExportFormat`, list it in `FORMATS`, and add its name to `ExportSettings.format`.
-A quantisation scheme is described by `Scheme`, in `models/transforms/quantize.py`.
+A quantisation scheme is described by `Scheme`, in `config/schemes.py`.
 """
 
 import logging
@@ -20,26 +20,29 @@ from cachepipe.cache.assets import cached_tokenizer
 from cachepipe.cache.locate import open_ledger
 from cachepipe.config.models import StudentSettings
 from cachepipe.config.recipe import Recipe
+from cachepipe.config.schemes import scheme_names
 from cachepipe.core.lineage import Lineage
 from cachepipe.errors import CachepipeError, InputError, import_extra
-from cachepipe.exports.folders import write_compressed, write_transformers
+from cachepipe.exports.folders import saved_matrices, write_quantized, write_transformers
+from cachepipe.exports.packed_check import check_in_transformers, check_layers, is_engine_only, mark_engine_only
 from cachepipe.exports.trained import Run
 from cachepipe.models.comparing import TOLERANCES, plain_logits
 from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.generation import eos_token_ids
+from cachepipe.models.introspection import fused_experts
 from cachepipe.models.loading import Model, ModelSource, teacher_source
-from cachepipe.models.saving import check_folder, check_logits, complete_folder
+from cachepipe.models.quantization.choosing import choose_schemes
+from cachepipe.models.saving import BadExportError, check_folder, check_logits, complete_folder
 from cachepipe.models.transforms import surgery
 from cachepipe.models.transforms.portability import engine_fault
-from cachepipe.models.transforms.quantize import Scheme
 from cachepipe.student.build import student_source
 from cachepipe.student.chat import drop_inner_stops_
 
 log = logging.getLogger(__name__)
 # Rounding an ordinary model to 4 bits moves its logits far. For scale, an unrelated model has an error of 1.4.
 _TOLERANCES = TOLERANCES | {"q8_0": TOLERANCES["bf16"], "q4_0": 1.0}
-_MARLIN_GROUP_SIZES = (32, 64, 128)  # Marlin is vLLM's kernel for int4 on most NVIDIA GPUs
 _GGUF_QUANTIZED = ("q4_0", "q8_0")
+_ENGINE_ONLY = f"transformers {transformers.__version__} misreads this model's experts, so run it in vLLM or cachepipe."
 _PYTHON_EXAMPLE = """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -67,7 +70,9 @@ class Conversion:
     def loaded(self, format_name: str, dtype: str) -> Iterator[tuple[Model, list[int], Tensor]]:
         """Yield the model, the ids that end its turn, and its logits on the run's probe."""
         run = self.run
-        model = run.model_source(self.folder).load(torch.float32)  # the stored dtype, so the weights are not copied
+        source = run.model_source(self.folder)
+        # fp32 is the stored dtype, so plain weights are not copied.
+        model = (source.load_lazily if source.is_packed else source.load)(torch.float32)
         turn_ends = drop_inner_stops_(model.generation_config, run.tokenizer, run.provenance.turn_end_ids)
         with explain_model_errors(str(self.folder), f"be written as {format_name} in {dtype}"):
             logits = plain_logits(model, run.probe)
@@ -106,12 +111,12 @@ class ExportFormat(ABC):
         """
 
     @abstractmethod
-    def usage(self, recipe: Recipe, dtype: str) -> str:
-        """Say, for the model card, what is needed to load the export."""
+    def usage(self, recipe: Recipe, dtype: str, path: Path) -> str:
+        """Say, for the model card, what is needed to load the export at `path`."""
 
     @abstractmethod
-    def example(self, *, is_chat: bool) -> str:
-        """Return a Markdown block of code that generates greedily with the export."""
+    def example(self, path: Path, *, is_chat: bool) -> str:
+        """Return a Markdown block of code that generates greedily with the export at `path`."""
 
 
 class Transformers(ExportFormat):
@@ -119,42 +124,73 @@ class Transformers(ExportFormat):
 
     name = "hf"
     holds_any_student = True
+    packs_experts = False
+
+    def default_dtype(self, student: StudentSettings, published: str) -> str:
+        return "bf16" if student.scheme and student.scheme.needs_bf16 else published
 
     def convert(self, conversion: Conversion, dtype: str, path: Path) -> float:
-        run = conversion.run
+        run, student = conversion.run, conversion.run.recipe.student
+        scheme = student.scheme if student.scheme and (student.scheme.grid or self.packs_experts) else None
+        if scheme:
+            import_extra("compressed_tensors", extra="compressed-tensors")
+            if scheme.needs_bf16 and dtype != "bf16":
+                raise InputError(f"transformers runs {scheme.name} only in bf16.", "Leave out --dtype.")
         with conversion.loaded(self.name, dtype) as (model, turn_ends, expected):
             if fault := engine_fault(model.config):
                 log.warning(
                     "transformers runs this model correctly, but %s. `cachepipe prune` makes portable cuts.", fault
                 )
-            self._write(model, run.recipe.student, dtype, path)
+            if scheme:
+                matrices = saved_matrices(model, conversion.folder, scheme)
+                write_quantized(model, matrices, dtype, path, packed=self.packs_experts)
+                check_layers(path, matrices)
+                rounded = plain_logits(model, run.probe, rounds_inputs=True)
+                del matrices
+            else:
+                write_transformers(model, dtype, path)
         complete_folder(path, model, run.tokenizer, turn_ends)
         conversion.lineage.write(path)
+        has_experts = bool(fused_experts(model))
         del model  # the check loads a second copy
-        return check_folder(path, run.probe, expected, _TOLERANCES[dtype], run.recipe.student)
+        kl = check_folder(path, run.probe, expected, _TOLERANCES[dtype], student)
+        try:
+            if scheme:
+                check_in_transformers(path, run.probe, expected, rounded, student)
+        except BadExportError:
+            if not (has_experts and self.packs_experts):
+                raise
+            log.warning("%s `--format hf` writes a model that it loads.", _ENGINE_ONLY)
+            mark_engine_only(path)
+        if has_experts and student.quantize and student.quantize_experts and not self.packs_experts:
+            log.info("The experts are stored as floats. `--format compressed-tensors` packs them, for vLLM.")
+        return kl
 
-    def usage(self, recipe: Recipe, dtype: str) -> str:
+    def usage(self, recipe: Recipe, dtype: str, path: Path) -> str:
         loads = f"It was written, and loaded again with `from_pretrained`, by transformers {transformers.__version__}."
-        return f"Its floats are in {dtype}. {loads} {self._needs(recipe)}"
+        return f"Its floats are in {dtype}. {_ENGINE_ONLY if is_engine_only(path) else loads} {self._needs(recipe)}"
 
-    def example(self, *, is_chat: bool) -> str:
+    def example(self, path: Path, *, is_chat: bool) -> str:
+        if is_engine_only(path):
+            return "```sh\nvllm serve path/to/model --host 127.0.0.1\n```"
         return _PYTHON_EXAMPLE.format(inputs=_CHAT_INPUTS if is_chat else _TEXT_INPUTS)
 
-    def _write(self, model: Model, student: StudentSettings, dtype: str, folder: Path) -> None:
-        write_transformers(model, dtype, folder)
-
     def _needs(self, recipe: Recipe) -> str:
-        if not recipe.student.quantize:
+        if not (scheme := recipe.student.scheme):
             return "It also has the older config keys that transformers 4.57 reads, where that has the architecture."
+        if scheme.grid or self.packs_experts:
+            parts = "weights and activations" if scheme.rounds_inputs else "weights"
+            return f"Its {scheme.name} {parts} need compressed-tensors, which vLLM comes with."
         adapter = ", and its adapter needs peft" if recipe.lora.rank else ""
-        return f"Its {recipe.student.quantize} weights need torchao{adapter}."
+        return f"Its {scheme.name} weights need torchao{adapter}."
 
 
 class CompressedTensors(Transformers):
-    """A transformers folder in which a QAT student's codes are packed for vLLM."""
+    """A transformers folder in which all of a QAT student's codes are packed for vLLM."""
 
     name = "compressed-tensors"
     holds_any_student = False
+    packs_experts = True
 
     def require(
         self, student: StudentSettings, source: ModelSource, tokenizer: Any, dtype: str | None, *, has_lora: bool
@@ -171,17 +207,17 @@ class CompressedTensors(Transformers):
                 f"Marlin, vLLM's int4 kernel, cannot run codes in groups of {student.group_size}.",
                 "Train with a student.group_size of 32, 64 or 128, or give --format hf.",
             )
-        if any("expert" in key and weight.ndim == 3 for key, weight in source.meta_model.named_parameters()):
+        model = _with_its_blocks(source, student)
+        schemes, experts = choose_schemes(model, student), fused_experts(model)
+        usual = {weight for layer in experts.values() if not layer.has_bias for weight in layer.parameters()}
+        if any("expert" in key and each.ndim == 3 and each not in usual for key, each in model.named_parameters()):
             raise InputError(
-                "--quantize leaves fused experts in floats, but loaders of compressed-tensors expect them packed.",
+                f"The fused experts of a {model.config.model_type} model have no layout in compressed-tensors.",
                 "Give --format hf.",
             )
-
-    def _write(self, model: Model, student: StudentSettings, dtype: str, folder: Path) -> None:
-        write_compressed(model, dtype, folder, Scheme.of(student))
-
-    def _needs(self, recipe: Recipe) -> str:
-        return f"Its {recipe.student.quantize} weights need compressed-tensors, which vLLM comes with."
+        of_experts = [schemes[key] for name in experts if (key := f"{name}.down_proj") in schemes]
+        if any(each.name == "fp8" and not each.rounds_inputs for each in of_experts):
+            log.warning("vLLM has no kernel for FP8 experts with --weight-only, so it will not load this model.")
 
 
 class Gguf(ExportFormat):
@@ -191,7 +227,7 @@ class Gguf(ExportFormat):
     suffix = ".gguf"
 
     def default_dtype(self, student: StudentSettings, published: str) -> str:
-        return Scheme.of(student).gguf_dtypes[0] if student.quantize else published
+        return student.scheme.gguf_dtypes[0] if student.scheme and student.scheme.gguf_dtypes else published
 
     def require(
         self, student: StudentSettings, source: ModelSource, tokenizer: Any, dtype: str | None, *, has_lora: bool
@@ -201,12 +237,16 @@ class Gguf(ExportFormat):
         from cachepipe.exports.gguf_file import BLOCK, require_architecture
         from cachepipe.exports.gguf_vocabulary import tokenizer_kind
 
+        if (scheme := student.scheme) and not scheme.gguf_dtypes:
+            raise InputError(
+                f"The GGUF export cannot hold {scheme.name} codes, and would quantise this student a second time.",
+                f"Give --format compressed-tensors, or train with --quantize {scheme_names(grid=None)}.",
+            )
         require_architecture(_with_its_blocks(source, student))
         if tokenizer is not None:
             tokenizer_kind(tokenizer)
-        if not student.quantize or (dtype and dtype not in _GGUF_QUANTIZED):
+        if not scheme or (dtype and dtype not in _GGUF_QUANTIZED):
             return
-        scheme = Scheme.of(student)
         if dtype and dtype not in scheme.gguf_dtypes:
             raise InputError(
                 f"{dtype.upper()} would quantise this {student.quantize} student a second time.",
@@ -230,10 +270,10 @@ class Gguf(ExportFormat):
             tolerance = _TOLERANCES["fp16" if keeps_codes else dtype]
             return check_logits(logits_from_file(model, path, run.probe), expected, tolerance)
 
-    def usage(self, recipe: Recipe, dtype: str) -> str:
+    def usage(self, recipe: Recipe, dtype: str, path: Path) -> str:
         return f"It is a GGUF file in {dtype}, for llama.cpp."
 
-    def example(self, *, is_chat: bool) -> str:
+    def example(self, path: Path, *, is_chat: bool) -> str:
         return (
             "```sh\nllama-server --model path/to/model.gguf --host 127.0.0.1 --temp 0" + " --jinja" * is_chat + "\n```"
         )
@@ -245,6 +285,12 @@ FORMATS: dict[str, ExportFormat] = {each.name: each for each in (Transformers(),
 def require_exportable(recipe: Recipe, *, on_policy: bool = False) -> None:
     """Refuse to train a student that the format in the recipe's `[export]` could not hold."""
     format_, student = FORMATS[recipe.export.resolved_format], recipe.student
+    if student.scheme and student.scheme.grid and recipe.lora.rank:
+        raise InputError(
+            f"LoRA does not work with {student.quantize}: merging the adapter into the quantised weights would round "
+            "it away.",
+            f"Leave out --lora-rank, or give --quantize {scheme_names(grid=None)}. student.frozen also saves memory.",
+        )
     if not format_.holds_any_student:
         source = student_source(student, recipe.storage)
         tokenizer = _tokenizer(recipe, source, on_policy=on_policy) if isinstance(format_, Gguf) else None
@@ -270,7 +316,9 @@ def _tokenizer(recipe: Recipe, student: ModelSource, *, on_policy: bool) -> Any:
 
 
 def _marlin_refuses(student: StudentSettings) -> bool:
-    return student.quantize == "int4" and student.group_size not in _MARLIN_GROUP_SIZES
+    """Marlin is vLLM's kernel for int4 on most NVIDIA GPUs."""
+    sizes = student.scheme.served_group_sizes if student.scheme else ()
+    return bool(sizes) and student.group_size not in sizes
 
 
 def _with_its_blocks(source: ModelSource, student: StudentSettings) -> Model:

@@ -19,8 +19,8 @@ from cachepipe.errors import InputError
 from cachepipe.exports.gguf_vocabulary import CONVERTER, add_vocabulary
 from cachepipe.models.comparing import plain_logits
 from cachepipe.models.loading import Model
+from cachepipe.models.quantization.rounding import Codes
 from cachepipe.models.transforms.portability import engine_fault, has_unusual_qwen2_heads
-from cachepipe.models.transforms.quantize import Codes
 from cachepipe.runtime.logs import progress
 
 BLOCK = 32  # the weights that share a scale in Q4_0 and Q8_0

@@ -18,6 +18,7 @@ from cachepipe.models.comparing import TOLERANCES, plain_logits, portable_attent
 from cachepipe.models.lazy import lazy_copy, materialize
 from cachepipe.models.loading import ModelSource, load_tokenizer, teacher_source
 from cachepipe.student.build import StudentSpec, build_student, student_source
+from cachepipe.student.calibration import calibrated_state
 from cachepipe.student.chat import ChatFormat, cached_chat_format
 from cachepipe.student.export import check_student, write_student
 from cachepipe.student.provenance import (
@@ -82,6 +83,7 @@ def open_run(name: str, export_recipe: Recipe) -> Run:
         raise _no_model(path, "It ended before it began to train")
     recipe, provenance = load_recipe(path / "recipe.toml"), read_provenance(path)
     located: dict[str, Any] = {"attention": portable_attention(recipe.student.attention)}
+    located["quantize_experts"] = record.identity["student"].get("quantize_experts", True)
     if provenance:
         located |= {"model": provenance.student.name, "revision": provenance.student.revision}
     elif (weights := record.identity["student_weights"]).startswith("revision "):
@@ -139,7 +141,7 @@ def _write_latest(run: Run, folder: Path, *, even_if_diverged: bool) -> int:
         trainable = {
             f"weight/model.{name}": each.detach() for name, each in model.named_parameters() if each.requires_grad
         }
-        checkpoints.load(trainable, path)
+        checkpoints.load(trainable | calibrated_state(model), path)
         half = any(weight.dtype == torch.bfloat16 for weight in model.parameters())
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
             expected = plain_logits(model, run.probe)

@@ -29,7 +29,8 @@ Running:
     decoding.py        holds the keys and values of the texts in those slots
 
 Changing and saving:
-    transforms/        layer surgery, width pruning, LoRA and quantisation
+    transforms/        layer surgery, width pruning, expert pruning and LoRA
+    quantization/      rounds weights and activations, and saves and loads their codes
     saving.py          completes a saved folder for serving, and verifies it
     cards.py           reads a model's lineage, and writes its model card
 """

@@ -35,6 +35,7 @@ from cachepipe.models.introspection import (
 from cachepipe.models.loading import Model
 from cachepipe.models.packing import Packing, fitting_documents
 from cachepipe.models.prefix_cache import KEPT_BYTES, PrefixCache
+from cachepipe.models.quantization.layers import unrounded_inputs
 
 log = logging.getLogger(__name__)
 # How the documents of a batch are laid out. Every layout except `padded` packs them into one sequence. To keep them
@@ -207,9 +208,11 @@ class Backbone:
         dtype = autocast_dtype(self.device, self._lm_head.weight.dtype)
         fused, name = FusedBlocks(self.model, LigerOps(), dtype), self.model.name_or_path
         documents = self._random_ids(torch.Generator().manual_seed(0), 48).split([32, 16])
-        if fused.counts and switch_on_checked(
-            fused.switch, lambda: self.run(documents)["final"], name, self.device, dtype
-        ):
+        with unrounded_inputs(self.model):
+            works = fused.counts and switch_on_checked(
+                fused.switch, lambda: self.run(documents)["final"], name, self.device, dtype
+            )
+        if works:
             self.fused = fused
             parts = ", ".join(f"{count} {part}" for part, count in fused.counts.items())
             log.info("%s runs with fused kernels: %s.", name, parts)
@@ -222,6 +225,10 @@ class Backbone:
         Raises InputError if the model is not causal, if its logits cannot be reproduced from its final states, or if
         one of `hidden_layers` cannot be read.
         """
+        with unrounded_inputs(self.model):
+            self._probe(hidden_layers)
+
+    def _probe(self, hidden_layers: Iterable[str]) -> None:
         generator = torch.Generator().manual_seed(0)
         documents = [self._random_ids(generator, length) for length in (5, 8, 3)]
         self._use("padded")

@@ -1,22 +1,29 @@
 """Compare two models by their logits on one document. Layer surgery and every export are checked this way."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
 from cachepipe.models.loading import Model
+from cachepipe.models.quantization.layers import unrounded_inputs
 
 # The largest `logit_error` that rounding can cause, for each precision in which a model is stored or run.
 TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "fp16": 0.05, "bf16": 0.15}
 
 
 @torch.no_grad()
-def plain_logits(model: Model, input_ids: Tensor) -> Tensor:
-    """Call the model on token ids [T] as a user would. Returns its logits [T, V], in fp32 on the CPU."""
+def plain_logits(model: Model, input_ids: Tensor, *, rounds_inputs: bool = False) -> Tensor:
+    """Call the model on token ids [T] as a user would. Returns its logits [T, V], in fp32 on the CPU.
+
+    A quantised model rounds its activations only with `rounds_inputs`, since no tolerance holds for such logits.
+    """
     config = model.config.get_text_config(decoder=True)
     own = config._attn_implementation
     config._attn_implementation = portable_attention(own)
     try:
-        logits: Tensor = model(input_ids=input_ids[None].to(model.device), use_cache=False).logits[0]
+        with nullcontext() if rounds_inputs else unrounded_inputs(model):
+            logits: Tensor = model(input_ids=input_ids[None].to(model.device), use_cache=False).logits[0]
     finally:
         config._attn_implementation = own
     return logits.float().cpu()

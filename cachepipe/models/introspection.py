@@ -119,6 +119,12 @@ def linear_layers(model: Model, kinds: tuple[type[nn.Module], ...] = (nn.Linear,
     return {name: module for name, module in modules if isinstance(module, kinds) and _maps_vectors(module)}
 
 
+def fused_experts(model: Model) -> dict[str, Any]:
+    """Return the modules that hold a block's experts as 3-D weights, with transformers' interface for experts."""
+    modules = blocks(model).named_modules(prefix=blocks_name(model))
+    return {name: module for name, module in modules if hasattr(module, "has_gate") and hasattr(module, "down_proj")}
+
+
 @torch.no_grad()
 def _maps_vectors(layer: nn.Module) -> bool:
     if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:

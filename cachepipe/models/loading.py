@@ -26,7 +26,8 @@ from cachepipe.models.added_tokens import fold_vocabulary_, load_with_vocabulary
 from cachepipe.models.devices import is_out_of_memory
 from cachepipe.models.failures import explain_loading_errors
 from cachepipe.models.hub_kernels import is_expandable, names_repository, refusing_hub_kernels
-from cachepipe.models.lazy import lazy_parameters
+from cachepipe.models.lazy import lazy_parameters, read
+from cachepipe.models.quantization.packed import LAYERS_FILE, PackedFolder
 from cachepipe.models.weight_files import find_weight_files, map_weight_files, open_weights
 from cachepipe.runtime.memo import WORTHWHILE_BYTES, Memo, file_stamp
 
@@ -96,6 +97,16 @@ class ModelSource:
             return None
         with self._explain_errors():
             return stored_vocab_size(self._location, self.revision, self._base.meta_model)
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether cachepipe wrote this model as compressed-tensors, and so loads it itself."""
+        method = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+        if method != "compressed-tensors" or self.adapter_base:
+            return False
+        with self._explain_errors():
+            options = {"revision": self.revision, "_raise_exceptions_for_missing_entries": False}
+            return cached_file(self._location, LAYERS_FILE, **options) is not None
 
     @cached_property
     def config(self) -> Any:
@@ -236,27 +247,16 @@ class ModelSource:
     def load_lazily(self, dtype: torch.dtype) -> Model:
         """Return the same model as `load`, with weights that stay in their files until they are read.
 
-        Adapters, quantised models and models without safetensors files are always loaded whole. If lazy loading fails
-        for any other model, it is loaded whole with a warning.
+        Adapters, most quantised models and models without safetensors files are always loaded whole. If lazy loading
+        fails for any other model, it is loaded whole with a warning.
         """
-        transformers.utils.logging.disable_progress_bar()
+        if self.is_packed:
+            return self._load_packed(dtype, lambda weight: weight)
         is_plain = not (self.adapter_base or getattr(self.config, "quantization_config", None))
         with self._explain_errors(), self._trying_lazily(), self._only_allowed_kernels():
             if is_plain and (files := find_weight_files(self._location, self.revision)):
-                model, loading_info = type(self.meta_model).from_pretrained(
-                    None,
-                    config=copy.deepcopy(self.meta_model.config),
-                    state_dict={name: weight for path in files for name, weight in open_weights(path).items()},
-                    dtype=dtype,
-                    attn_implementation=self._attention,
-                    output_loading_info=True,
-                    use_kernels=False,
-                )
-                if missing := loading_info["missing_keys"]:
-                    raise ValueError(f"{min(missing)} was not found")
-                model.name_or_path = model.config.name_or_path = self._location
-                model.generation_config = self.generation_config(model.generation_config)
-                return self._checked(model, ())
+                weights = {name: weight for path in files for name, weight in open_weights(path).items()}
+                return self._from_weights(weights, dtype)
         return self.load(dtype)
 
     def load(self, dtype: torch.dtype | Literal["auto"], **device_options: Any) -> Model:
@@ -264,6 +264,45 @@ class ModelSource:
 
         `device_options`, such as `device_map`, go to `from_pretrained`.
         """
+        if not self.is_packed:
+            return self.load_in_transformers(dtype, **device_options)
+        return self._load_packed(self.config.dtype if dtype == "auto" else dtype, read, **device_options)
+
+    def _load_packed(self, dtype: torch.dtype, prepare: Callable[[Tensor], Tensor], **device_options: Any) -> Model:
+        """Build the plain model with the rounded weights, which `prepare` gets lazily, and make it round its inputs."""
+        with self._explain_errors(), self._only_allowed_kernels():
+            packed = PackedFolder(self._location, self.revision)
+            weights = packed.state_dict()
+            weights |= {name: weights[name].to(dtype) for name in packed.matrices}
+            model = self._from_weights({name: prepare(each) for name, each in weights.items()}, dtype, **device_options)
+            packed.round_inputs_(model)
+        return model
+
+    def _from_weights(self, weights: dict[str, Tensor], dtype: torch.dtype, **device_options: Any) -> Model:
+        """Build the model from plain weights, which have the names of its checkpoint or its own."""
+        transformers.utils.logging.disable_progress_bar()
+        config = copy.deepcopy(self.meta_model.config)
+        quantization = vars(config).pop("quantization_config", None)
+        model, loading_info = type(self.meta_model).from_pretrained(
+            None,
+            config=config,
+            state_dict=weights,
+            dtype=dtype,
+            attn_implementation=self._attention,
+            output_loading_info=True,
+            use_kernels=False,
+            **device_options,
+        )
+        if missing := loading_info["missing_keys"]:
+            raise ValueError(f"{min(missing)} was not found")
+        if quantization:
+            model.config.quantization_config = quantization
+        model.name_or_path = model.config.name_or_path = self._location
+        model.generation_config = self.generation_config(model.generation_config)
+        return self._checked(model, ())
+
+    def load_in_transformers(self, dtype: torch.dtype | Literal["auto"], **device_options: Any) -> Model:
+        """As `load`, but always through `from_pretrained`, as a user's own code would."""
         transformers.utils.logging.disable_progress_bar()
         if self.adapter_vocab_size:
             model = self._base.load(dtype, **device_options)

@@ -116,22 +116,25 @@ def _older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     return keys if rope.get("rope_type", "default") == "default" else keys | {"rope_scaling": rope}
 
 
+def saved_source(folder: Path, settings: ModelSettings) -> ModelSource:
+    """Describe a model that was saved with these settings, for loading on the CPU."""
+    own = ModelSettings(trust_remote_code=settings.trust_remote_code, attention=portable_attention(settings.attention))
+    return ModelSource(str(folder), "student", own)
+
+
 def check_folder(folder: Path, input_ids: Tensor, expected: Tensor, tolerance: float, settings: ModelSettings) -> float:
     """Load a saved model as a user would, and check its logits on `input_ids` with `check_logits`. Returns the KL.
 
-    The model runs on the CPU in its stored dtype. A large model is read one weight at a time.
+    The model runs on the CPU in its stored dtype, or in fp32 if it is packed. A large model is read one weight at a
+    time.
     """
-    attention = portable_attention(settings.attention)
-    source = ModelSource(
-        str(folder), "student", ModelSettings(trust_remote_code=settings.trust_remote_code, attention=attention)
-    )
+    source = saved_source(folder, settings)
     is_large = sum(path.stat().st_size for path in folder.iterdir()) > LARGE_MODEL_BYTES
     try:
         source.tokenizer()
         with torch.random.fork_rng(devices=[]):
-            found = plain_logits(
-                source.load_lazily(source.config.dtype) if is_large else source.load("auto"), input_ids
-            )
+            dtype = torch.float32 if source.is_packed else source.config.dtype
+            found = plain_logits(source.load_lazily(dtype) if is_large else source.load(dtype), input_ids)
     except Exception as error:
         raise BadExportError(f"it does not load and run ({first_line(error.__cause__ or error)})") from error
     return check_logits(found, expected, tolerance)

@@ -1,7 +1,7 @@
 """Open a model's safetensors files as lazy tensors, and save a model one weight at a time."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,15 +72,20 @@ def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
         own.to_json_file(folder / "generation_config.json")
 
 
-def save_model(model: Any, folder: Path) -> None:
-    """Write the same files as `save_pretrained`. Lazy weights are read into memory one at a time."""
+def save_model(model: Any, folder: Path, replaced: Mapping[str, Mapping[str, Tensor]] | None = None) -> None:
+    """Write the same files as `save_pretrained`. Lazy weights are read into memory one at a time.
+
+    `replaced` maps the name of a parameter to the named tensors that are stored in its place.
+    """
+    replaced = replaced or {}
     save_pretrained(model, folder, state_dict={})  # writes only the configs and any custom code
     (folder / _WEIGHTS).unlink(missing_ok=True)
     weights = model.state_dict(keep_vars=True)
     left_out = {name for name, source in model.all_tied_weights_keys.items() if weights[name] is weights[source]}
-    left_out |= set(model._keys_to_ignore_on_save or ())
+    left_out |= {*(model._keys_to_ignore_on_save or ()), *replaced}
     kept = {name: weight.detach() for name, weight in weights.items() if name not in left_out}
     stored = revert_weight_conversion(model, kept)  # for example, splits fused experts into separate weights
+    stored |= {name: tensor for tensors in replaced.values() for name, tensor in tensors.items()}
     infos = {name: TensorInfo(weight.dtype, tuple(weight.shape)) for name, weight in stored.items()}
     split = split_state_dict_into_shards_factory(
         infos,

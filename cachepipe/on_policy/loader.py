@@ -20,6 +20,7 @@ from cachepipe.sampling.prompt_checks import warn_of_cut_replies
 from cachepipe.sampling.repliers import Question, TransformersReplier
 from cachepipe.student.objective import DistillObjective
 from cachepipe.training.data.collate import Collator
+from cachepipe.training.data.held_out import SAMPLED_DOCUMENTS
 from cachepipe.training.data.loader import Batch, capped
 from cachepipe.training.data.sampler import Example
 from cachepipe.training.distributed import DistContext
@@ -89,6 +90,10 @@ class OnPolicyLoader:
         for split in ("eval", "train"):
             yield from (row.documents[0] for row in Prompts(self._spec).of(split, start=0, taken=0))
 
+    def training_documents(self) -> Iterator[Tokenized]:
+        rows = islice(Prompts(self._spec).of("train", start=0, taken=0), SAMPLED_DOCUMENTS)
+        return (row.documents[0] for row in rows)
+
     def probe_document(self) -> Tokenized:
         return next(self.prompt_documents())
 
@@ -145,7 +150,7 @@ class OnPolicyLoader:
         replier = TransformersReplier(
             self._objective.backbone, self._spec.recipe.sample, eos_ids, vocab_size, kept=None
         )
-        with self._objective.autocast():
+        with self._objective.generating():
             return replier.start(questions)()
 
     def _question(self, row: PickedRow) -> Question:

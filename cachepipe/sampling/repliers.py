@@ -31,6 +31,7 @@ from cachepipe.models.placement import load_teacher_backbone
 from cachepipe.models.prefix_cache import PrefixCache
 from cachepipe.models.vocabulary import id_range
 from cachepipe.student.build import StudentSpec, load_for_inference
+from cachepipe.student.calibration import calibration_documents
 
 log = logging.getLogger(__name__)
 _REQUESTS = 256
@@ -90,7 +91,8 @@ def start_replier(recipe: Recipe, source: ModelSource, tokenizer: Any) -> Replie
         else:
             student = StudentSpec(source, tokenizer, recipe.student, recipe.lora, recipe.train.seed)
             dtype = compute_dtype(recipe.student.dtype, devices[0])
-            backbone = _student_backbone(load_for_inference(student, dtype, devices[0]), recipe.student, devices[0])
+            model = load_for_inference(student, dtype, devices[0], calibration_documents(recipe, devices[0]))
+            backbone = _student_backbone(model, recipe.student, devices[0])
         eos_ids = eos_token_ids(backbone.model.generation_config, tokenizer)
         return TransformersReplier(backbone, recipe.sample, eos_ids, vocab_size, backbone.prefix_cache())
     if source.role == "student" and (changes := recipe.student.changes()):

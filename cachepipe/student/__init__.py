@@ -2,6 +2,7 @@
 
 train.py           `cachepipe train`: checks the student against its caches, and makes the training job
 build.py           loads the student, and applies layer surgery, quantisation and LoRA
+calibration.py     measures the stored scales of quantised activations
 loss_spec.py       works out the loss on each cache, and refuses a loss that the targets do not support
 objective.py       the distillation loss, the held-out metrics and the costs, as an `Objective`
 metrics.py         turns sums over tokens into the reported metrics

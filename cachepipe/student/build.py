@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cachepipe.cache.format.records import json_checksum
 from cachepipe.config.models import WEIGHT_CHANGES, LoraSettings, ModelSettings, StudentSettings
@@ -14,15 +15,19 @@ from cachepipe.config.recipe import required
 from cachepipe.config.storage import StorageSettings
 from cachepipe.core.lineage import Lineage
 from cachepipe.errors import InputError
+from cachepipe.models.backbone import Backbone
 from cachepipe.models.cards import lineage_of
 from cachepipe.models.devices import compute_dtype
 from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.introspection import blocks, text_parameters
 from cachepipe.models.lazy import Weights, materialize, releasing_memory
 from cachepipe.models.loading import Model, ModelSource
+from cachepipe.models.quantization.choosing import choose_schemes, unsupported_share
+from cachepipe.models.quantization.layers import add_rounding_, round_weights_
+from cachepipe.models.quantization.saving import require_library
 from cachepipe.models.transforms import surgery
 from cachepipe.models.transforms.lora import add_lora, base_weights, loaded_lora, merged_weights
-from cachepipe.models.transforms.quantize import fake_quantize, unquantized_share
+from cachepipe.student.calibration import calibrate_
 from cachepipe.student.chat import drop_inner_stops_
 
 log = logging.getLogger(__name__)
@@ -109,9 +114,10 @@ def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "c
             model = surgery.grow(model, settings.grow_to, check=check)
         if settings.reset_layers:
             model = surgery.reset_layers(model, settings.reset_layers, check=check)
-        if settings.quantize:
-            model = fake_quantize(model, settings)
-            if check and (share := unquantized_share(model, settings)):
+        if settings.scheme:
+            require_library(settings.scheme)
+            add_rounding_(model, choose_schemes(model, settings))
+            if check and (share := unsupported_share(model)) >= 0.01:
                 log.warning("%.0f%% of the blocks' matrices are not linear layers, and stay unquantised.", 100 * share)
         if spec.lora.rank and not adapter:
             own_base = settings.changes() or settings.trainable or source.adapter_base
@@ -125,16 +131,28 @@ def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "c
     )
 
 
-def load_for_inference(spec: StudentSpec, dtype: torch.dtype, device: torch.device) -> Model:
-    """Load a student for `eval` or `sample`: as it is stored, or with the changes that its settings ask for."""
+def load_for_inference(
+    spec: StudentSpec, dtype: torch.dtype, device: torch.device, calibration: Sequence[Tensor] = ()
+) -> Model:
+    """Load a student for `eval` or `sample`: as it is stored, or with the changes that its settings ask for.
+
+    `calibration` is from `calibration_documents`.
+    """
     if not spec.settings.changes():
         return spec.source.load(dtype, device_map=device)
     settings = spec.settings.model_copy(update={"trainable": [], "frozen": []})
     model = build_student(replace(spec, settings=settings, lora=LoraSettings()), device).model
-    if not settings.quantize:  # that must round the fp32 weights, as the export will
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(dtype)
-    materialize(model, device)
+    if settings.quantize:  # the fp32 weights are rounded, as in an export
+        materialize(model, device)
+        round_weights_(model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    if not settings.quantize:
+        materialize(model, device)
+    if calibration:
+        products = compute_dtype(settings.dtype, device)
+        with torch.autocast(device.type, products, enabled=products != torch.float32):
+            calibrate_(Backbone(model, device), calibration, max(map(len, calibration)))
     return model
 
 

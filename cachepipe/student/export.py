@@ -13,6 +13,9 @@ from torch import Tensor
 
 from cachepipe.errors import first_line
 from cachepipe.models.backbone import Backbone
+from cachepipe.models.quantization.choosing import choose_schemes
+from cachepipe.models.quantization.layers import INPUT_SCALE
+from cachepipe.models.quantization.saving import save_for_transformers, trained_matrices
 from cachepipe.models.saving import (
     BadExportError,
     check_folder,
@@ -21,7 +24,6 @@ from cachepipe.models.saving import (
     save_tokenizer_files,
 )
 from cachepipe.models.transforms.lora import base_weights, merged_weights, save_adapter
-from cachepipe.models.transforms.quantize import save_quantized
 from cachepipe.models.transforms.surgery import rebuild
 from cachepipe.models.weight_files import save_model
 from cachepipe.student.build import Student, StudentSpec
@@ -94,11 +96,13 @@ def _write_model(
         part.dtype = torch.float32
     try:
         widened = {name: weight.float() if weight.is_floating_point() else weight for name, weight in weights.items()}
-        model = rebuild(student.model, config, widened)
+        model = rebuild(
+            student.model, config, {name: each for name, each in widened.items() if INPUT_SCALE not in name}
+        )
         if dtype != torch.float32:
             convert_weights_(model, dtype)
         if spec.settings.quantize:
-            save_quantized(model, spec.settings, folder)
+            save_for_transformers(model, trained_matrices(model, choose_schemes(model, spec.settings), weights), folder)
         else:
             save_model(model, folder)
     except (ValueError, RuntimeError, TypeError, KeyError, AttributeError) as error:

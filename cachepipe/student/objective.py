@@ -3,7 +3,8 @@
 import logging
 import math
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from cachepipe.cache.format.states import StoredTargets
 from cachepipe.config.training import LossSettings, SampleSettings
@@ -33,8 +35,10 @@ from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.generation import CPU_BATCH_SIZE, eos_token_ids, generate
 from cachepipe.models.introspection import blocks, layer_widths, lm_head_layer, position_limit
 from cachepipe.models.loading import Model
+from cachepipe.models.quantization.layers import rounded_once
 from cachepipe.models.transforms.lora import has_lora_dropout, set_lora_dropout
 from cachepipe.student.build import Student, build_student
+from cachepipe.student.calibration import calibrate_, calibrated_state, calibration_tokens
 from cachepipe.student.export import StudentExporter
 from cachepipe.student.guesses import ScoredTokens, add_worst
 from cachepipe.student.loss_spec import LossSpec, distillation_term
@@ -100,6 +104,7 @@ class DistillObjective(Objective):
         self.new_parameters = {f"model.{name}" for name in student.new_parameters}
         if student.spec.settings.quantize:  # fake quantisation must round the fp32 weights, as the export will
             self.gather_dtype = None
+        self.calibration_tokens = calibration_tokens(student.spec.settings, device)
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         with self.autocast():
@@ -280,7 +285,7 @@ class DistillObjective(Objective):
             return []
         tokenizer = self.student.spec.tokenizer
         eos_ids, size = self.eos_ids(tokenizer), CPU_BATCH_SIZE if in_lockstep else None
-        with self.autocast(), torch.compiler.set_stance("force_eager"):
+        with self.generating(), torch.compiler.set_stance("force_eager"):
             replies = generate(
                 self.backbone,
                 prompts,
@@ -291,6 +296,12 @@ class DistillObjective(Objective):
                 vocab_size=len(tokenizer),
             )
         return [ids[: np.append(np.isin(ids, eos_ids), True).argmax() + 1] for ids, _ in replies]
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Prepare for many forward passes with the same weights. A sharded student cannot keep its rounded weights."""
+        with self.autocast(), nullcontext() if isinstance(self, FSDPModule) else rounded_once(self.model):
+            yield
 
     def eos_ids(self, tokenizer: Any) -> list[int]:
         """Return the ids that end a reply: the student's own, this tokenizer's, and those that end a learned turn."""
@@ -304,6 +315,13 @@ class DistillObjective(Objective):
             self.backbone.probe(list(self.widths))
             if self.student.spec.fuses_blocks:
                 self.backbone.fuse()
+
+    def calibrate(self, documents: Sequence[Tensor], budget: int) -> None:
+        with self.autocast(), torch.compiler.set_stance("force_eager"):
+            calibrate_(self.backbone, documents, budget)
+
+    def fixed_state(self) -> dict[str, Tensor]:
+        return calibrated_state(self.model)
 
     def micro_batches(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
         return self.backbone.batches(lengths, budget)

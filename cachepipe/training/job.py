@@ -143,7 +143,7 @@ def with_defaults(recipe: Recipe, defaults: Changes) -> Recipe:
 
 
 def _kept_defaults(recipe: Recipe, out: Path, recorded: Mapping[str, Any], *, may_start_over: bool) -> Changes:
-    """Return the sizes and the warm-up that were chosen at the first start, so that resuming does not change them."""
+    """Return the defaults that held at the first start, such as the sizes, so that resuming does not change them."""
     sizes = {key: recorded["train"][key] for key in SIZES if key in recorded["train"]}
     # The other sizes affect only memory. A run that starts over may have another model, so it chooses them again.
     if not may_start_over:
@@ -151,4 +151,5 @@ def _kept_defaults(recipe: Recipe, out: Path, recorded: Mapping[str, Any], *, ma
             used = load_recipe(out / "recipe.toml").train
             sizes = {key: getattr(used, key) for key in SIZES} | sizes
     warmup = {"warmup_steps": recorded["optimizer"]["warmup_steps"]} if recipe.optimizer.schedule == "wsd" else {}
-    return {"train": sizes, "optimizer": warmup}
+    has_float_experts = recipe.student.quantize and not recorded["student"].get("quantize_experts", True)
+    return {"train": sizes, "optimizer": warmup, "student": {"quantize_experts": False} if has_float_experts else {}}

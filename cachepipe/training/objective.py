@@ -82,6 +82,7 @@ class Objective(nn.Module, ABC):
     reads_all_states = False  # whether the stored layers are the model's input, at every position and in evaluation too
     new_parameters: Collection[str] = ()  # the names of the weights that `optimizer.new_layer_lr_ratio` applies to
     generates_text = False  # whether `generate_replies` is implemented
+    calibration_tokens = 0  # how many training tokens `calibrate` needs, if it is implemented
     step = 0  # the training step that is being computed, for an objective that samples
     may_share_prefixes = False  # whether the settings allow it. `prepare` finds out whether the model does
 
@@ -135,6 +136,10 @@ class Objective(nn.Module, ABC):
     def prefix_grouping(self, budget: int) -> PrefixGrouping | None:
         """Return `micro_batches` for the documents' tokens, if a micro-batch computes each shared prefix once."""
         return None
+
+    def calibrate(self, documents: Sequence[Tensor], budget: int) -> None:
+        """Measure what the model needs to know of the data before step 1. All ranks pass the same documents."""
+        raise NotImplementedError
 
     def fixed_state(self) -> dict[str, Tensor]:
         """Return the tensors that a checkpoint must keep although they do not train. They are never sharded."""

@@ -59,7 +59,7 @@ def load_shard(objective: Objective, dist: DistContext) -> None:
     options: dict[str, Any] = {"mesh": init_device_mesh(dist.device.type, (dist.world_size,)), "mp_policy": policy}
     for module in (*objective.blocks(), objective):  # embeddings and the lm_head, which may be tied, stay with the root
         fully_shard(module, **options)
-    for method in ("prepare", "eval_step", "generate_replies", "greedy_replies", "outputs"):
+    for method in ("prepare", "calibrate", "eval_step", "generate_replies", "greedy_replies", "outputs"):
         register_fsdp_forward_method(objective, method)
     objective.to_empty(device=dist.device)
     with torch.no_grad():

@@ -21,7 +21,7 @@ from cachepipe.results.training import TrainResult
 from cachepipe.runtime.liveness import expecting_progress, note_progress
 from cachepipe.runtime.signals import StoppedError, deferring_signals, stop_requested
 from cachepipe.training.data.collate import MicroBatch, out_of_memory_message
-from cachepipe.training.data.loader import Batch
+from cachepipe.training.data.loader import Batch, beginnings
 from cachepipe.training.distributed import DistContext, launch
 from cachepipe.training.evaluation import HeldOutChunks, evaluate, make_collator, record_replies
 from cachepipe.training.job import TrainJob
@@ -35,7 +35,7 @@ from cachepipe.training.optimizer import (
     optimizer_step,
     rewarmed,
 )
-from cachepipe.training.parallel import full_tensor, parallelize, saves_memory, set_gradient_sync
+from cachepipe.training.parallel import full_tensor, parallelize, reshard, saves_memory, set_gradient_sync
 from cachepipe.training.planning.defaults import after_probe, choose_eval_every, choose_sizes
 from cachepipe.training.planning.hardware import peak_flops, peak_memory
 from cachepipe.training.run_folder.checkpoints import Checkpoints, TrainState
@@ -72,6 +72,7 @@ def train(job: TrainJob, dist: DistContext) -> TrainResult:
     """Train on one rank, from the latest checkpoint if there is one."""
     with _started(job, dist) as trainer:
         if trainer.state.step == 0:
+            trainer.calibrate()
             trainer.evaluate()
             trainer.judge_answers()
             trainer.exports.rehearse()
@@ -187,6 +188,15 @@ class Trainer:
         failed_step = folder.retried_step()  # a lower learning rate cannot repair weights that have already diverged
         first_bad_step = failed_step and diverged_at(folder.path, failed_step)
         self.checkpoints.tidy(start_over=folder.starts_over(), diverged_at=first_bad_step)
+
+    def calibrate(self) -> None:
+        """Let an objective that needs it see some training documents. A checkpoint keeps what it measures."""
+        if tokens := self.objective.calibration_tokens:
+            documents = self.dist.on_main(lambda: beginnings(self.loader.training_documents(), tokens))
+            self.objective.calibrate(documents, self.job.recipe.train.micro_batch_tokens)
+            reshard(self.objective)
+            for measured in self.objective.fixed_state().values():  # GPUs need not agree to the last bit
+                measured.copy_(self.dist.on_main(measured.cpu))
 
     def batches(self) -> Iterator[tuple[Batch, float]]:
         """Yield each remaining batch, with the seconds spent waiting for it. It ends on all ranks together."""

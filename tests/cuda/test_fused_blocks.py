@@ -6,8 +6,9 @@ import torch
 from cachepipe.config.models import LoraSettings, StudentSettings
 from cachepipe.kernels import blocks
 from cachepipe.models.backbone import Backbone
+from cachepipe.models.quantization.choosing import choose_schemes
+from cachepipe.models.quantization.layers import add_rounding_
 from cachepipe.models.transforms.lora import add_lora
-from cachepipe.models.transforms.quantize import fake_quantize
 from cachepipe.training.parallel import checkpointed
 from tests import tiny
 from tests.commands import metrics, run
@@ -56,7 +57,7 @@ def test_in_bf16_the_gradients_are_as_precise_as_the_plain_models(method, recomp
     def student():
         model = tiny.model("qwen3", num_hidden_layers=4, initializer_range=0.1)
         if "QAT" in method:
-            model = fake_quantize(model, StudentSettings(quantize="int4"))
+            add_rounding_(model, choose_schemes(model, StudentSettings(quantize="int4")))
         if "LoRA" in method:
             add_lora(model, LoraSettings(rank=4))
             for name, weight in model.named_parameters():

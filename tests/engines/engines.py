@@ -88,6 +88,12 @@ def logprobs_in_vllm(models, input_ids):
     return answer_of(words, {"HF_HUB_OFFLINE": "1"})
 
 
+def layers_in_vllm(models, input_ids):
+    """Run `vllm_layers.py`. Maps each model's folder to None, or to the error that vLLM raised."""
+    words = [*vllm_python(), HERE / "vllm_layers.py", json.dumps(input_ids), *models]
+    return answer_of(words, {"HF_HUB_OFFLINE": "1"})
+
+
 def drafts_in_vllm(requests):
     """Map each name to what `vllm_drafts.py` answers to its request, or to the error that vLLM raised."""
     return answer_of([*vllm_python(), HERE / "vllm_drafts.py", json.dumps(requests)], {"HF_HUB_OFFLINE": "1"})

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from cachepipe.errors import InputError
 from cachepipe.exports import gguf_file
 from cachepipe.exports.gguf_vocabulary import tokenizer_kind
-from cachepipe.models.transforms.quantize import Codes
+from cachepipe.models.quantization.rounding import Codes
 from tests import tiny
 from tests.commands import run
 

@@ -1,1 +1,1 @@
-"""Functions from a model to a model: layer surgery, width pruning, fixes for inference engines, LoRA and QAT."""
+"""Functions from a model to a model: layer surgery, width and expert pruning, fixes for engines, and LoRA."""

@@ -3,10 +3,13 @@
 import logging
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
-from itertools import count, takewhile
+from itertools import chain, count, takewhile, zip_longest
 from typing import Any, Protocol
+
+import torch
+from torch import Tensor
 
 from cachepipe.config.training import FEWEST_SHUFFLE_UNITS, TrainSettings
 from cachepipe.core.documents import Tokenized
@@ -69,6 +72,9 @@ class DataLoader(Protocol):
 
     def prompt_documents(self) -> Iterator[Tokenized]:
         """Yield documents to take example prompts from. They are always the same, and held out where possible."""
+
+    def training_documents(self) -> Iterator[Tokenized]:
+        """Yield a fixed sample of the training documents, in a random order."""
 
     def probe_document(self) -> Tokenized:
         """Return a document to check exports on, preferably a held-out one."""
@@ -182,7 +188,7 @@ class CacheLoader:
                 self._held_out.add(example)
                 documents.append(example.entries[0].tokenized())
             has_prompts = any(not each.loss_mask[1] for each in (*self._answered, *documents))
-            samples = list(map(self._training_sample, self._datasets)) if has_prompts or self._eval_dataset else []
+            samples = self._training_samples() if has_prompts or self._eval_dataset else []
             tokenized = [[example.entries[0].tokenized() for example in sample] for sample in samples]
             prompts = EvaluatedPrompts.of(documents, tokenized, self._answered, self._text_keys)
             known = [self._held_out.has(example) for sample in samples for example in sample]
@@ -193,11 +199,14 @@ class CacheLoader:
         self._held_out, prompts = self._dist.on_main(collect)
         return prompts
 
-    def _training_sample(self, dataset: ZippedCaches) -> list[Example]:
-        """Sample training documents from the first few units. For a growing cache, wait for only one unit."""
+    def _training_samples(self) -> list[list[Example]]:
+        """Sample each data set's training documents. For a growing cache, wait for only one unit."""
         units = 1 if self._settings.follow else max(4, _SAMPLED_UNITS // len(self._datasets))
-        found = list(dataset.by_ranges().in_production_order(held_out=False, units=units))
-        return random.Random(0).sample(found, min(len(found), SAMPLED_DOCUMENTS))
+        return [training_sample(dataset, units) for dataset in self._datasets]
+
+    def training_documents(self) -> Iterator[Tokenized]:
+        in_turn = chain.from_iterable(zip_longest(*self._training_samples()))
+        return (example.entries[0].tokenized() for example in in_turn if example)
 
     def eval_examples(self) -> Iterator[Example]:
         if self._eval_dataset:
@@ -298,6 +307,23 @@ class CacheLoader:
             ends_epoch = (settings.length[0] == "epochs" or not finished()) and epoch() > current
             batch = Batch(collator(examples), tokens, progress, current, ends_epoch)
             yield batch, position | {"cursors": [astuple(sampler.cursor) for sampler in samplers]}
+
+
+def training_sample(dataset: ZippedCaches, units: int = _SAMPLED_UNITS) -> list[Example]:
+    """Sample training documents from the first few units of a cache."""
+    found = list(dataset.by_ranges().in_production_order(held_out=False, units=units))
+    return random.Random(0).sample(found, min(len(found), SAMPLED_DOCUMENTS))
+
+
+def beginnings(documents: Iterable[Tokenized], tokens: int) -> list[Tensor]:
+    """Return the token ids of the first documents, up to `tokens` in all. None takes more than an eighth of those."""
+    taken: list[Tensor] = []
+    longest = tokens // 8
+    for document in documents:
+        taken.append(torch.tensor(document.input_ids[: min(longest, tokens)], dtype=torch.int64))
+        if not (tokens := tokens - len(taken[-1])):
+            break
+    return taken
 
 
 def capped(examples: Iterator[Example], loss_tokens: float) -> Iterator[Example]:
