@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cachepipe.config.models import PRUNED_SIZES
 from cachepipe.config.recipe import Recipe, required
 from cachepipe.core.documents import Tokenized
 from cachepipe.data import Renderer, Row, choose_split, open_corpus, read_teacher_context, teacher_renderer
@@ -86,7 +87,7 @@ def plan_job(recipe: Recipe) -> DistillJob:
         raise InputError(f"{folder} exists already.", "Choose a new folder for --out.")
     _check_settings(recipe)
     student = student_source(recipe.student, recipe.storage)
-    prunes = any((recipe.prune.layers, recipe.prune.mlp_size, recipe.prune.heads, recipe.prune.hidden_size))
+    prunes = any(getattr(recipe.prune, name) for name in PRUNED_SIZES)
     if prunes:
         plan_cut(student, recipe.prune)
     require_exportable(recipe)

@@ -208,8 +208,11 @@ def describe_pruning(result: PruneResult) -> str:
         for name, size in result.widths.items():
             if size != result.widths_before[name]:
                 rows[_WIDTH_LABELS[name]] = f"{result.widths_before[name]:,}, then {size:,}"
+    if result.kept_experts:
+        rows["experts"] = f"{result.experts_before}, then {max(map(len, result.kept_experts))} in each block"
     if refit := result.refit:
-        rows["refit"] = "kept" if refit.kept else "dropped, since it did not lower the loss on training documents"
+        name = "router correction" if result.kept_experts else "refit"
+        rows[name] = "kept" if refit.kept else "dropped, since it did not lower the loss on training documents"
     if (before := result.eval_before) and (after := result.eval_after):
         for name, label in METRIC_LABELS.items():
             if name in after:

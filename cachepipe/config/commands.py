@@ -18,7 +18,7 @@ from cachepipe.config.comparing import BenchOptions, RunsOptions
 from cachepipe.config.data import DataSettings
 from cachepipe.config.distill import DistillOptions
 from cachepipe.config.evaluation import EvalOptions
-from cachepipe.config.models import MODEL_CHANGES, ModelSettings
+from cachepipe.config.models import MODEL_CHANGES, PRUNED_SIZES, ModelSettings
 from cachepipe.config.teacher import ENGINE_KEYS, CacheSettings
 from cachepipe.config.training import LENGTHS, LogSettings
 
@@ -141,7 +141,7 @@ DISTILL = Command(
         **_flags("sample", "max_new_tokens", "temperature"),
         **_flags("answers", test="data"),
         **_ANSWERS,
-        **_flags("prune", "layers", "mlp_size", "heads", "hidden_size", "experts"),
+        **_flags("prune", *PRUNED_SIZES),
         **_LENGTH,
         **_flags("optimizer", "lr"),
         **_flags("loss", "ce_weight"),
@@ -283,7 +283,7 @@ PRUNE = Command(
     flags={
         **_MANIFEST,
         **_STUDENT,
-        **_flags("prune", "out", "layers", "mlp_size", "heads", "hidden_size", "experts", "tokens"),
+        **_flags("prune", "out", *PRUNED_SIZES, "tokens"),
         **_flags("train", "seed"),
     },
     reads=(

@@ -15,6 +15,7 @@ Dtype = Literal["auto", "fp32", "bf16"]
 WEIGHT_CHANGES = ("random_init", "keep_layers", "grow_to", "reset_layers")  # already applied to a trained model
 QUANTIZATION = ("quantize", "weight_only", "group_size", "keep_fp8", "keep_float", "quantize_experts")
 MODEL_CHANGES = (*WEIGHT_CHANGES, *QUANTIZATION)
+PRUNED_SIZES = ("layers", "mlp_size", "heads", "hidden_size", "experts")
 DEFAULT_CPU_TOKENS, DEFAULT_GPU_TOKENS = 2**14, 2**17
 DEFAULT_VOCAB_SIZE = 32000
 

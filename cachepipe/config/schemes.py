@@ -43,6 +43,11 @@ class Scheme:
         return self.rounds_inputs and self.has_global_scale
 
     @property
+    def own_teacher_lr(self) -> float:
+        """The default learning rate of a model that teaches its own copy. Larger steps add error of their own."""
+        return 1e-5 if self.bits == 4 else 2e-6
+
+    @property
     def needs_bf16(self) -> bool:
         """Whether compressed-tensors unpacks the weights only to bf16, so that transformers must run in bf16."""
         return self.grid == E2M1

@@ -60,7 +60,7 @@ class OptimizerSettings(Section):
     name: Literal["adamw", "muon"] = "adamw"
     """The optimiser. `muon` trains the matrices in the blocks with Muon, and the other weights with AdamW."""
     lr: float = Field(default=1e-4, ge=0)
-    """The peak learning rate."""
+    """The peak learning rate. For a quantised copy of its teacher, the default is 1e-5 at 4 bits, and 2e-6 at 8."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.95)
     """AdamW's decay rates. They do not apply to the matrices that Muon trains."""
     eps: float = Field(default=1e-8, gt=0)

@@ -28,7 +28,14 @@ from cachepipe.student.chat import ChatFormat
 from cachepipe.student.loss_spec import refuse_loose_bounds, resolve_loss, trained_metric, warn_of_no_control_variate
 from cachepipe.student.provenance import Origins, with_lineage
 from cachepipe.student.tokenizer import check_vocabulary
-from cachepipe.student.train import STUDENT_TABLES, TRAIN, loss_defaults, student_spec, student_trainee
+from cachepipe.student.train import (
+    STUDENT_TABLES,
+    TRAIN,
+    loss_defaults,
+    student_spec,
+    student_trainee,
+    with_own_teacher_lr,
+)
 from cachepipe.training.job import RunSetup, Trainee, prepare_run
 from cachepipe.training.run_folder.folder import settings_identity
 from cachepipe.training.run_folder.metrics import experiments_path
@@ -51,6 +58,7 @@ def run_rounds(recipe: Recipe) -> TrainResult | None:
     student = student_source(recipe.student, recipe.storage)
     files = [teacher_source(each.teacher, recipe.storage) for each in by_teacher.values()]
     teachers = [_teacher(run, *each, source) for each, source in zip(by_teacher.items(), files, strict=True)]
+    run = with_own_teacher_lr(run, student, [each.fingerprint for each in files])
     spec = _rounds_spec(run, teachers, [*files, student])
     renderers = list(map(spec.renderer, teachers))  # this also gives each teacher's tokenizer the user's template
     warn_of_prompts(

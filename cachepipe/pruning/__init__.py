@@ -5,5 +5,6 @@ sizes.py     checks the requested sizes against the model
 runner.py    reads excerpts from the cache, and measures a model's loss on them
 depth.py     chooses the blocks to keep
 gates.py     chooses the neurons, heads and channels to keep
+experts.py   chooses the experts to keep, and corrects the routers
 refit.py     refits the output projections by least squares
 """

@@ -26,7 +26,6 @@ from cachepipe.losses.fused import fused_loss
 from cachepipe.models.introspection import blocks
 from cachepipe.models.transforms.width import KeptParts, Widths, stream_norms, sublayers
 from cachepipe.pruning.runner import Excerpt, Runner
-from cachepipe.training.parallel import checkpointed
 
 _ROUNDS = 8
 
@@ -74,18 +73,9 @@ class GatedModel:
         """Accumulate scores on these excerpts, for each kind of part that `target` reduces."""
         runner = self.runner
         # A shared row would sum the gradients of several documents before they are squared.
-        with runner.backbone.unshared(), ExitStack() as hooks:
+        with runner.backbone.unshared(), runner.recomputing(), ExitStack() as hooks:
             self._attach(hooks, target)
-            for number, batch in enumerate(runner.batches(excerpts)):
-                targets, lm_head = runner.targets(batch), runner.backbone.lm_head()
-                if isinstance(targets, Targets):
-                    cooling = 1 / targets.temperature  # q is to be at the teacher's temperature
-                    softcap = lm_head.softcap and lm_head.softcap * cooling
-                    lm_head = replace(lm_head, scale=lm_head.scale * cooling, softcap=softcap)
-                    targets = draw_tokens(targets, [*seed, number], runner.options.device)
-                with runner.autocast():
-                    loss = fused_loss(runner.final_states(batch), lm_head, [Term(targets)])[0]
-                loss.backward()
+            backward_on_drawn_tokens(runner, excerpts, seed)
 
     def shrink(self, target: Widths, share: float) -> None:
         """Close the lowest-scoring gates, until the widths have gone this share of the way to `target`."""
@@ -112,9 +102,6 @@ class GatedModel:
                 hooks.enter_context(attention.projection.register_forward_pre_hook(partial(_gate, heads.for_tokens)))
             if target.mlp_size < self.whole.mlp_size:
                 hooks.enter_context(mlp.projection.register_forward_pre_hook(partial(_gate, neurons.for_tokens)))
-            if self.runner.options.gradient_checkpointing:
-                block.forward = partial(checkpointed, block.forward)
-                hooks.callback(delattr, block, "forward")
         if target.hidden_size < self.whole.hidden_size:
             # All norms share a token's gates, so that its gradients at each of them are summed before they are squared.
             shared: dict[str, Tensor] = {}
@@ -135,6 +122,20 @@ def choose_parts(runner: Runner, target: Widths, excerpts: Sequence[Excerpt], se
         gated.score(excerpts[number::rounds], target, [seed, number])
         gated.shrink(target, (number + 1) / rounds)
     return gated.kept()
+
+
+def backward_on_drawn_tokens(runner: Runner, excerpts: Sequence[Excerpt], seed: Sequence[int]) -> None:
+    """Backpropagate -log q(y) for each batch, with y drawn from the teacher's prediction."""
+    for number, batch in enumerate(runner.batches(excerpts)):
+        targets, lm_head = runner.targets(batch), runner.backbone.lm_head()
+        if isinstance(targets, Targets):
+            cooling = 1 / targets.temperature  # q is to be at the teacher's temperature
+            softcap = lm_head.softcap and lm_head.softcap * cooling
+            lm_head = replace(lm_head, scale=lm_head.scale * cooling, softcap=softcap)
+            targets = draw_tokens(targets, [*seed, number], runner.options.device)
+        with runner.autocast():
+            loss = fused_loss(runner.final_states(batch), lm_head, [Term(targets)])[0]
+        loss.backward()
 
 
 def draw_tokens(targets: Targets, seed: Sequence[int], device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""`cachepipe prune`: choose blocks, then widths, refit what is left, and write the model."""
+"""`cachepipe prune`: choose blocks, then widths or experts, refit what is left, and write the model."""
 
 import logging
 import math
@@ -22,10 +22,12 @@ from cachepipe.models.devices import available_devices, compute_dtype, explain_o
 from cachepipe.models.loading import Model, ModelSource
 from cachepipe.models.saving import BadExportError, check_logits, complete_folder, convert_weights_, published_dtype
 from cachepipe.models.transforms import surgery
+from cachepipe.models.transforms.experts import Routing, keep_experts
 from cachepipe.models.transforms.portability import make_portable
 from cachepipe.models.transforms.width import FAMILIES, KeptParts, Widths, is_llama_like, narrow
 from cachepipe.models.weight_files import save_model
 from cachepipe.pruning.depth import choose_blocks, depth_passes
+from cachepipe.pruning.experts import choose_experts, correct_routers_
 from cachepipe.pruning.gates import choose_parts
 from cachepipe.pruning.refit import REFIT_PASSES, refit_
 from cachepipe.pruning.runner import (
@@ -94,6 +96,15 @@ class PruneOutput(StagedOutput[PruneResult]):
 
 
 @dataclass(frozen=True)
+class _Kept:
+    """The parts of the whole model that stay. None means all of that kind."""
+
+    layers: list[int]
+    parts: KeptParts | None = None
+    experts: list[list[int]] | None = None
+
+
+@dataclass(frozen=True)
 class PruneJob:
     """Everything that is decided before the model loads."""
 
@@ -135,9 +146,9 @@ def prune_model(recipe: Recipe) -> PruneResult:
         budget = settings.tokens or (DEFAULT_CPU_TOKENS if device.type == "cpu" else DEFAULT_GPU_TOKENS)
         sample = training_sample(ledger, budget, recipe.train.seed)
         held_out = held_out_documents(ledger, recipe.eval.max_tokens)
-        refits = settings.refit and is_llama_like(source.meta_model)
+        refits = settings.refit and bool(cut.experts or is_llama_like(source.meta_model))
         if settings.refit and not refits:
-            log.info("Skipping the refit, which works only for %s.", FAMILIES)
+            log.info("Skipping the refit, which works only after --experts, and for %s.", FAMILIES)
         job = PruneJob(source, tokenizer, ledger, cut, refits, recipe.train.seed, sample, held_out, output)
         batch_tokens = recipe.train.micro_batch_tokens or _BATCH_TOKENS[device.type]
         dtype = compute_dtype(student.dtype, device)
@@ -175,8 +186,8 @@ def _prune_into(folder: Path, job: PruneJob, options: RunOptions, cost: int) -> 
     """
     whole, cut, sample = _load(job.source, options), job.cut, job.sample
     eval_before = _evaluate(whole, job)
-    layers, parts = _choose(whole, job)
-    pruned, refit = _refitted(whole, layers, parts, sample) if job.refits else (_cut(whole, layers, parts), None)
+    kept = _choose(whole, job)
+    pruned, refit = _refitted(whole, kept, sample) if job.refits else (_cut(whole, kept), None)
 
     probe = sample.trial[0].input_ids[:_PROBE_TOKENS]
     logits = _logits(pruned, probe)  # taken before `make_portable`, so that the check covers that too
@@ -186,7 +197,9 @@ def _prune_into(folder: Path, job: PruneJob, options: RunOptions, cost: int) -> 
         save_model(model, folder)
         complete_folder(folder, model, job.tokenizer, ())
     lineage = Origins.of_caches([job.ledger]).taught(lineage_of(job.source), "pruned")
-    summary = f"Pruned with cachepipe {VERSION}, to {len(layers)} blocks and {_count_parameters(model):,} parameters."
+    sizes = f"{cut.layers} blocks" + (f" of {cut.experts} experts" if cut.experts else "")
+    summary = f"Pruned with cachepipe {VERSION}, to {sizes} and {_count_parameters(model):,} parameters."
+    routing = Routing.of(whole.model) if cut.experts else None
     write_card(with_licences(lineage), folder, "A pruned model", summary, tags=["pruning", "cachepipe"])
 
     result = PruneResult(
@@ -196,9 +209,11 @@ def _prune_into(folder: Path, job: PruneJob, options: RunOptions, cost: int) -> 
         parameters_before=_count_parameters(whole.model),
         parameters=_count_parameters(model),
         layers_before=cut.depth,
-        kept_layers=layers,
+        kept_layers=kept.layers,
         widths_before=asdict(Widths.of(whole.model)) if cut.widths else None,
         widths=asdict(cut.widths) if cut.widths else None,
+        experts_before=routing.experts if routing else None,
+        kept_experts=kept.experts,
         refit=refit,
         dtype=str(published_dtype(job.source)).removeprefix("torch."),
         tokens=sample.tokens,
@@ -209,36 +224,42 @@ def _prune_into(folder: Path, job: PruneJob, options: RunOptions, cost: int) -> 
     return result, probe, logits
 
 
-def _choose(whole: Runner, job: PruneJob) -> tuple[list[int], KeptParts | None]:
-    """Choose the blocks to keep, and then their neurons, heads and channels if any width is cut."""
-    cut, sample = job.cut, job.sample
-    layers = list(range(cut.depth))
+def _choose(whole: Runner, job: PruneJob) -> _Kept:
+    """Choose the blocks to keep, and then their experts, or their neurons, heads and channels."""
+    cut, excerpts = job.cut, job.sample.calibration
+    kept = _Kept(list(range(cut.depth)))
     if cut.layers < cut.depth:
         chosen = job.output.remembered(
-            "blocks", lambda: {"layers": choose_blocks(whole, cut.layers, sample.trial, cut.pattern)}
+            "blocks", lambda: {"layers": choose_blocks(whole, cut.layers, job.sample.trial, cut.pattern)}
         )
-        layers = chosen["layers"]
-    if (widths := cut.widths) is None:
-        return layers, None
-    chosen = job.output.remembered(
-        "widths", lambda: asdict(choose_parts(_cut(whole, layers, None), widths, sample.calibration, job.seed))
-    )
-    return layers, KeptParts(**chosen)
+        kept = _Kept(chosen["layers"])
+    if count := cut.experts:
+        chosen = job.output.remembered(
+            "experts", lambda: {"experts": choose_experts(_cut(whole, kept), count, excerpts, job.seed)}
+        )
+        return replace(kept, experts=chosen["experts"])
+    if widths := cut.widths:
+        chosen = job.output.remembered(
+            "widths", lambda: asdict(choose_parts(_cut(whole, kept), widths, excerpts, job.seed))
+        )
+        return replace(kept, parts=KeptParts(**chosen))
+    return kept
 
 
-def _refitted(
-    whole: Runner, layers: list[int], parts: KeptParts | None, sample: TrainingSample
-) -> tuple[Runner, Refit]:
+def _refitted(whole: Runner, kept: _Kept, sample: TrainingSample) -> tuple[Runner, Refit]:
     """Cut the model and refit it. If the refit does not lower the loss, return the plain cut instead."""
-    pruned = _cut(whole, layers, parts)
+    pruned = _cut(whole, kept)
     plain_loss = pruned.mean_loss(sample.trial)
-    channels = parts.channels if parts else list(range(Widths.of(whole.model).hidden_size))
-    refit_(whole, pruned, layers, channels, sample.calibration)
+    if kept.experts:
+        correct_routers_(pruned, sample.calibration)
+    else:
+        channels = kept.parts.channels if kept.parts else list(range(Widths.of(whole.model).hidden_size))
+        refit_(whole, pruned, kept.layers, channels, sample.calibration)
     refit_loss = pruned.mean_loss(sample.trial)
     refit = Refit(kept=refit_loss < plain_loss, loss_without=_finite(plain_loss), loss_with=_finite(refit_loss))
     if not refit.kept:
         del pruned  # free it before cutting again
-        pruned = _cut(whole, layers, parts)
+        pruned = _cut(whole, kept)
     return pruned, refit
 
 
@@ -248,10 +269,12 @@ def _load(source: ModelSource, options: RunOptions) -> Runner:
     return Runner(source.load(dtype, device_map=options.device), options)
 
 
-def _cut(whole: Runner, layers: list[int], parts: KeptParts | None) -> Runner:
+def _cut(whole: Runner, kept: _Kept) -> Runner:
     with whole.backbone.plain():
-        model = surgery.keep_layers(whole.model, layers, device=whole.options.device)
-    return Runner(narrow(model, parts) if parts else model, whole.options)
+        model = surgery.keep_layers(whole.model, kept.layers, device=whole.options.device)
+    if kept.experts:
+        model = keep_experts(model, kept.experts)
+    return Runner(narrow(model, kept.parts) if kept.parts else model, whole.options)
 
 
 def _logits(runner: Runner, input_ids: Tensor) -> Tensor:
@@ -293,7 +316,9 @@ def _log_cost(job: PruneJob) -> int:
     steps = [  # purpose, number of passes, kind of pass, documents
         ("choosing blocks", depth_passes(cut.depth, cut.layers), "forward", sample.trial),
         ("choosing widths", int(cut.widths is not None), "forward and backward", sample.calibration),
-        ("the refit", REFIT_PASSES * job.refits, "forward", sample.calibration),
+        ("choosing experts", int(cut.experts is not None), "forward and backward", sample.calibration),
+        ("correcting the routers", int(job.refits and bool(cut.experts)), "forward and backward", sample.calibration),
+        ("the refit", REFIT_PASSES * (job.refits and not cut.experts), "forward", sample.calibration),
         ("checking the refit", 2 * job.refits, "forward", sample.trial),
         ("evaluating", 2, "forward", job.held_out),
     ]
@@ -315,9 +340,9 @@ def _hashed(name: str | None) -> str | None:
 
 
 def _stored_identity(record: Any) -> Identity:
-    """Return a record's identity. Some stored records have the tokenizer's name in place of its hash."""
-    student = record["identity"]["student"]
-    return {**record["identity"], "student": student | {"tokenizer": _hashed(student["tokenizer"])}}
+    """Return a record's identity. Some stored records lack `experts`, or have the tokenizer's name and not its hash."""
+    student, sizes = record["identity"]["student"], {"experts": None} | record["identity"]["prune"]
+    return {**record["identity"], "student": student | {"tokenizer": _hashed(student["tokenizer"])}, "prune": sizes}
 
 
 def _count_parameters(model: Model) -> int:

@@ -5,7 +5,9 @@ budget, decodes them once, and then runs many different models on them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -21,9 +23,11 @@ from cachepipe.losses.chunked import Term
 from cachepipe.losses.fused import fused_loss
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.failures import explain_model_errors
+from cachepipe.models.introspection import blocks
 from cachepipe.models.loading import Model
 from cachepipe.training.data.loader import capped
 from cachepipe.training.data.sampler import Cursor, Example, Sampler, ZippedCaches
+from cachepipe.training.parallel import checkpointed
 
 _WINDOW_UNITS = 16  # the sample is drawn from this many units, and from more only if they are too small
 _DOCUMENTS = 128  # long documents are truncated, so that about this many fit in the budget
@@ -120,6 +124,15 @@ class Runner:
     def autocast(self) -> torch.autocast:
         dtype = self.options.dtype
         return torch.autocast(self.options.device.type, dtype, enabled=dtype != torch.float32)
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Use gradient checkpointing within this block, if the options ask for it."""
+        with ExitStack() as stack:
+            for block in blocks(self.model) if self.options.gradient_checkpointing else ():
+                block.forward = partial(checkpointed, block.forward)
+                stack.callback(delattr, block, "forward")
+            yield
 
     def batches(self, excerpts: Sequence[Excerpt]) -> Iterator[list[Excerpt]]:
         """Group the excerpts into micro-batches, and count each as progress once it is done."""

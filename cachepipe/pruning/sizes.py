@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cachepipe.config.models import PruneSettings
+from cachepipe.config.models import PRUNED_SIZES, PruneSettings
 from cachepipe.errors import InputError
 from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.introspection import blocks, text_config
 from cachepipe.models.loading import Model, ModelSource
+from cachepipe.models.transforms.experts import Routing, expert_dimensions
 from cachepipe.models.transforms.portability import (
     could_be_llama,
     engine_fault,
@@ -19,7 +20,8 @@ from cachepipe.models.transforms.portability import (
 from cachepipe.models.transforms.surgery import restacked_config
 from cachepipe.models.transforms.width import FAMILIES, Widths, is_llama_like, narrow_config
 
-_FLAGS = {"layers": "--layers", "mlp_size": "--mlp-size", "heads": "--heads", "hidden_size": "--hidden-size"}
+_WIDTHS = ("mlp_size", "heads", "hidden_size")
+_FLAGS = {name: "--" + name.replace("_", "-") for name in PRUNED_SIZES}
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Cut:
     depth: int  # of the whole model
     layers: int
     widths: Widths | None  # None if they all stay
+    experts: int | None  # per block. None if they all stay
     pattern: list[object] | None = None  # each whole block's kind, if the blocks that stay must follow that pattern
     saved_config: Any = None  # of the equivalent model that is saved, if the engines need one
 
@@ -45,22 +48,27 @@ def plan_cut(source: ModelSource, settings: PruneSettings) -> Cut:
         raise InputError(f"{source.name} is {what}. Prune the model with plain, merged weights.")
     model = source.meta_model
     asked = settings.model_dump(include=set(_FLAGS), exclude_none=True)
-    present = {"layers": len(blocks(model))}
-    if width_flags := [_FLAGS[name] for name in asked if name != "layers"]:
+    present, routing = {"layers": len(blocks(model))}, Routing.of(model)
+    if width_flags := [_FLAGS[name] for name in asked if name in _WIDTHS]:
         if not is_llama_like(model):
             raise InputError(
                 f"{width_flags[0]} works for {FAMILIES}, and {source.name} is a {text_config(model).model_type} model. "
-                "Cut it with --layers alone."
+                f"Cut it with --layers{' and --experts' if routing else ' alone'}."
             )
         present |= vars(Widths.of(model))
+    if settings.experts:
+        if not routing:
+            raise InputError(f"--experts needs a mixture of experts with fused weights, which {source.name} is not.")
+        present["experts"] = routing.experts
     for name, size in asked.items():
         if size > present[name]:
             raise InputError(f"{_FLAGS[name]} is {size}, and {source.name} has only {present[name]}. Give less.")
     if all(size == present[name] for name, size in asked.items()):
         raise InputError(
-            f"Nothing would be cut from {source.name}. Give --layers, --mlp-size, --heads or --hidden-size, below the "
-            "model's own."
+            f"Nothing would be cut from {source.name}. Give --layers, --mlp-size, --heads, --hidden-size or --experts, "
+            "below the model's own."
         )
+    experts = _experts(source, routing, settings.experts) if routing and settings.experts else None
     widths = _widths(model, settings) if width_flags else None
     depth, layers = present["layers"], settings.layers or present["layers"]
     # The kept blocks will be of the same kinds as the first `layers` blocks, so the config is already known.
@@ -69,7 +77,7 @@ def plan_cut(source: ModelSource, settings: PruneSettings) -> Cut:
     if widths:
         config = narrow_config(config, widths)
     if not settings.portable:
-        return Cut(depth, layers, widths)
+        return Cut(depth, layers, widths, experts)
     saved = portable_config(config)
     if fault := engine_fault(saved):
         raise InputError(
@@ -77,7 +85,21 @@ def plan_cut(source: ModelSource, settings: PruneSettings) -> Cut:
             "to run the model, add --set prune.portable=false."
         )
     pattern = pattern_to_keep(model) if layers < depth else None
-    return Cut(depth, layers, widths, pattern, None if saved is config else saved)
+    return Cut(depth, layers, widths, experts, pattern, None if saved is config else saved)
+
+
+def _experts(source: ModelSource, routing: Routing, count: int) -> int | None:
+    if count == routing.experts:
+        return None
+    if count < routing.fewest or count % routing.groups:
+        groups = f", in {routing.groups} equal groups" if routing.groups > 1 else ""
+        raise InputError(
+            f"{source.name} chooses {routing.per_token} of its {routing.experts} experts for each token{groups}.",
+            f"Give --experts {routing.fewest} or more{f', in steps of {routing.groups}' if groups else ''}.",
+        )
+    with explain_model_errors(source.name, "lose experts"):
+        expert_dimensions(source.meta_model, count)
+    return count
 
 
 def _cure(model: Model, config: Any) -> str:

@@ -96,7 +96,7 @@ class ExportResult(Result):
 
 
 class Refit(Result):
-    """The least-squares refit of a pruned model. It is `kept` only if it lowered the loss."""
+    """The refit of a pruned model's projections or routers. It is `kept` only if it lowered the loss."""
 
     kept: bool
     loss_without: float | None  # on training documents; None if it is not finite
@@ -115,6 +115,8 @@ class PruneResult(Result):
     kept_layers: list[int]
     widths_before: dict[str, int] | None
     widths: dict[str, int] | None
+    experts_before: int | None = None
+    kept_experts: list[list[int]] | None = None  # of each kept block. A dense block has none
     refit: Refit | None
     dtype: str
     tokens: int  # the training tokens that were read

@@ -1,5 +1,6 @@
 """`cachepipe train`: check a student against its caches, and hand it to the training loop."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import SeveralCachesError
+from cachepipe.config.models import WEIGHT_CHANGES
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import LossSettings, TrainSettings
 from cachepipe.errors import InputError
@@ -41,6 +43,7 @@ from cachepipe.training.planning.dry_run import dry_run as plan_job
 from cachepipe.training.run_folder.folder import RunKind, settings_identity
 from cachepipe.training.trainer import run_job
 
+log = logging.getLogger(__name__)
 STUDENT_TABLES = ("student", "lora", "loss")
 TRAIN = RunKind(
     command="train",
@@ -75,6 +78,8 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
         run = prepare_run(TRAIN, recipe, loss_defaults, dry_run=dry_run)
     except SeveralCachesError as several:
         return prepare(with_teachers_caches(recipe, several), dry_run=dry_run)
+    teachers = [ledger.plan.identity.teacher for ledger in run.data.ledgers]
+    run = with_own_teacher_lr(run, source, [each.fingerprint if each else None for each in teachers])
     recipe, data = run.recipe, run.data
 
     needs_id = not dry_run or any(ledger.plan.identity.has_policies for ledger in data.all_ledgers)  # it hashes weights
@@ -108,6 +113,21 @@ def loss_defaults(run: RunSetup) -> Recipe:
     if is_control_variate_unset(run.recipe.loss) and not began["control_variate"]:
         return with_defaults(run.recipe, {"loss": {"control_variate": False}})
     return with_defaults(run.recipe, {"loss": {"tail_weight": began["tail_weight"]}})
+
+
+def with_own_teacher_lr(run: RunSetup, student: ModelSource, teachers: Sequence[str | None]) -> RunSetup:
+    """Lower the default learning rate of a quantised copy of its teacher. `teachers` are their fingerprints."""
+    settings = run.recipe.student
+    if not settings.scheme or "lr" in run.recipe.optimizer.model_fields_set:
+        return run
+    if run.has_weights:
+        lr = run.recorded["optimizer"]["lr"]
+    elif run.recipe.lora.rank or settings.changes().keys() & WEIGHT_CHANGES or set(teachers) != {student.fingerprint}:
+        return run
+    else:
+        lr = settings.scheme.own_teacher_lr
+        log.info("The student is a quantised copy of its teacher, so the learning rate is %g.", lr)
+    return replace(run, recipe=with_defaults(run.recipe, {"optimizer": {"lr": lr}}))
 
 
 def student_spec(recipe: Recipe, source: ModelSource, tokenizer: Any, formats: Sequence[ChatFormat]) -> StudentSpec:

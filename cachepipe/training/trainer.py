@@ -193,7 +193,7 @@ class Trainer:
         """Let an objective that needs it see some training documents. A checkpoint keeps what it measures."""
         if tokens := self.objective.calibration_tokens:
             documents = self.dist.on_main(lambda: beginnings(self.loader.training_documents(), tokens))
-            self.objective.calibrate(documents, self.job.recipe.train.micro_batch_tokens)
+            self.objective.calibrate(documents, self.job.recipe.train.micro_batch_tokens or tokens)
             reshard(self.objective)
             for measured in self.objective.fixed_state().values():  # GPUs need not agree to the last bit
                 measured.copy_(self.dist.on_main(measured.cpu))

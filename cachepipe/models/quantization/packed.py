@@ -84,7 +84,7 @@ def packed_parts(matrix: Matrix, layers: Sequence[str]) -> Iterator[tuple[str, C
 
 def packed_tensors(matrix: Matrix, layers: Sequence[str], dtype: torch.dtype) -> dict[str, Tensor]:
     """Return the tensors that store a matrix. The scales of integers take `dtype`, which their kernels need."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer, codes in packed_parts(matrix, layers):
         own = pack(codes if matrix.scheme.grid else replace(codes, scales=codes.scales.to(dtype)), matrix.scheme)
         own |= {} if matrix.input_scale is None else {_INPUT_SCALE: matrix.input_scale}

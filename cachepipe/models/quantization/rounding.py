@@ -37,7 +37,8 @@ class Codes:
     def dequantized(self) -> Tensor:
         """Return the values in fp32."""
         steps = self.scales.float() if self.global_scale is None else self.scales.float() / self.global_scale
-        return (self.values.unflatten(-1, (steps.shape[-1], -1)) * steps[..., None]).flatten(-2)
+        groups: Tensor = self.values.unflatten(-1, (steps.shape[-1], -1)) * steps[..., None]
+        return groups.flatten(-2)
 
 
 def largest_magnitude(matrices: Tensor) -> Tensor:
