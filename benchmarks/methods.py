@@ -1,4 +1,4 @@
-"""Measure the methods with real weights: cache size, exact targets, a MoE, int4 distillation and on-policy rounds."""
+"""Measure the methods with real weights: cache size, exact targets, a MoE and on-policy rounds."""
 
 import argparse
 import tempfile
@@ -52,18 +52,6 @@ def moe(data, folder):
         report(f"the fp32 teacher's KL to its {dtype} cache", itself["forward_kl"], note=note)
 
 
-def int4(data, folder):
-    """Distil a model into its own int4 copy, and compare the held-out KL with that of quantising alone."""
-    flags = [*FIELDS, "--tail", "bucket", "--max-rows", 100, "--eval-fraction", 0.15]
-    command("cache", "--teacher", SMALL, "--data", data, "--out", folder / "cache", *flags)
-    flags = ["--quantize", "int4", "--batch-tokens", 512, "--lr", 3e-5]
-    run = command("train", "--manifest", folder / "cache", "--student", SMALL, "--out", folder / "run", *flags)
-    report("held-out KL, int4 alone", run["eval_before"]["forward_kl"])
-    report("held-out KL, int4 distilled", run["eval_after"]["forward_kl"], note=f"{run['steps']} steps")
-    export = command("eval", "--manifest", folder / "cache", "--student", run["model"])
-    report("held-out KL, the export reloaded", export["forward_kl"], note=f"{export['loss_tokens']} tokens")
-
-
 def rounds(data, folder, student=SMALL):
     """Train on-policy, and report reverse KL on the student's own answers to held-out prompts, before and after."""
     flags = ["--rounds", 12, "--prompts", 6, "--max-new-tokens", 48, "--loss", "reverse_kl", "--lr", 1e-4]
@@ -79,10 +67,10 @@ def rounds_base(data, folder):
 
 
 def main():
-    methods = {method.__name__: method for method in (size, exact, moe, int4, rounds, rounds_base)}
+    methods = {method.__name__: method for method in (size, exact, moe, rounds, rounds_base)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("method", choices=methods)
-    parser.add_argument("data", help="JSON Lines: `question` and `answer` for int4 and rounds, otherwise `text`")
+    parser.add_argument("data", help="JSON Lines: `question` and `answer` for rounds, otherwise `text`")
     parser.add_argument("--work", type=Path, help="a folder to keep and resume the work in")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,7 @@ from tests.commands import assignments, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HUB_MODEL = re.compile(r"(HuggingFaceTB|Qwen|meta-llama)/(SmolLM|Qwen|Llama)[\w.-]+")
+HUB_MODEL = re.compile(r"(HuggingFaceTB|Qwen|meta-llama|ibm-granite)/(SmolLM|Qwen|Llama|granite)[\w.-]+")
 
 
 def commands(text):
@@ -82,7 +82,7 @@ def test_the_guide_to_slicing_and_growing_runs(saved, workplace):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("pipelines/*.toml")), ids=lambda path: path.stem)
 def test_each_recipe_runs(path, saved, workplace):
     recipe = load_recipe(path)
-    model = saved(num_hidden_layers=36, initializer_range=0.05)
+    model = saved(num_hidden_layers=2 if recipe.student.quantize else 36, initializer_range=0.05)
     text = path.read_text().replace("/tmp/", f"{workplace}/").replace("s3://", f"memory://{workplace.name}-")
     text = HUB_MODEL.sub(str(model), text)
     text = re.sub(r'"(HuggingFace\w+/[\w-]+)", config = "[\w-]+"', '"chats.jsonl"', text)

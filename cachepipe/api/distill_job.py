@@ -132,7 +132,7 @@ def plan_job(recipe: Recipe) -> DistillJob:
         "train": True,
         **{f"on-policy {number}": True for number in range(1, recipe.distill.on_policy + 1)},
         **dict.fromkeys(("export", "eval"), True),
-        "bench": recipe.distill.timing,
+        "bench": recipe.distill.timing and not recipe.student.quantize,  # transformers would only imitate its kernels
     }
     plan = DistillPlan(
         dry_run=True,

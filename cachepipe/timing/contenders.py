@@ -70,6 +70,13 @@ def _open_model(recipe: Recipe, name: str, *, is_teacher: bool) -> Contender:
     source = ModelSource(name, "teacher", settings, recipe.storage.index_folder)
     if method_of(source.config.to_dict()):
         raise InputError(f"{name} is a draft. Give it as --draft, and its teacher as --model.")
+    method = (getattr(source.config, "quantization_config", None) or {}).get("quant_method")
+    if method in ("compressed-tensors", "torchao") and settings.engine != "vllm":
+        log.warning(
+            "transformers unpacks the weights of %s to floats, so its speed and memory say nothing of serving it. "
+            "Add --engine vllm.",
+            name,
+        )
     tokenizer = source.tokenizer()
     eos_ids = eos_token_ids(source.generation_config(GenerationConfig.from_model_config(source.config)), tokenizer)
     return Contender(source, settings, tokenizer, eos_ids, source.meta_model.num_parameters(), is_teacher)

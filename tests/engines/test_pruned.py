@@ -30,13 +30,19 @@ CUTS = {
     "gemma3_text": (GEMMA | {"num_hidden_layers": 12}, EVERY_CUT | {"layers": 7}),
     "smollm3": ({"num_hidden_layers": 9}, {"layers": 5}),
 }
+EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+EXPERT_CUTS = {
+    "mixtral": (EIGHT_EXPERTS, {"experts": 4}),
+    "granitemoe": (EIGHT_EXPERTS, {"experts": 5}),
+    "qwen3_moe": ({"num_experts": 8, "head_dim": 32, "moe_intermediate_size": 64}, {"experts": 4}),
+}
 
 
 @pytest.fixture(scope="module")
 def pruned(saved, cached, tmp_path_factory):
     @functools.cache
     def prune(kind):
-        (changes, cut), out = CUTS[kind], tmp_path_factory.mktemp(kind) / "pruned"
+        (changes, cut), out = (CUTS | EXPERT_CUTS)[kind], tmp_path_factory.mktemp(kind) / "pruned"
         run("prune", manifest=cached(), student=saved(kind, **SIZES | changes), out=out, tokens=200, **cut)
         return out
 
@@ -45,7 +51,7 @@ def pruned(saved, cached, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def from_vllm(pruned):
-    return logprobs_in_vllm([pruned(kind) for kind in CUTS], IDS)
+    return logprobs_in_vllm([pruned(kind) for kind in CUTS | EXPERT_CUTS], IDS)
 
 
 @torch.no_grad()
@@ -73,7 +79,7 @@ def test_in_llama_cpp(kind, pruned, cached, tmp_path):
         assert kl_in_llama_cpp(*exported(pruned(kind), cached(), tmp_path)) < LIMIT
 
 
-@pytest.mark.parametrize("kind", CUTS)
+@pytest.mark.parametrize("kind", CUTS | EXPERT_CUTS)
 def test_in_vllm(kind, pruned, from_vllm):
     found = from_vllm[str(pruned(kind))]
     assert isinstance(found, list), found
