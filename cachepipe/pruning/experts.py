@@ -11,6 +11,7 @@ arXiv:2507.23279). The next norm cancels a small change in their size, so g . o 
 without them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -25,10 +26,10 @@ from cachepipe.losses.fused import fused_loss
 from cachepipe.models.introspection import blocks, fused_experts
 from cachepipe.models.transforms.experts import Routing, block_experts, expert_dimensions, keep_experts
 from cachepipe.pruning.gates import Gates, backward_on_drawn_tokens
-from cachepipe.pruning.runner import Excerpt, Runner
+from cachepipe.pruning.runner import Excerpt, Runner, count_tokens
 
 _ROUNDS = 4
-_RELATIVE_LR = 0.02  # of a router's root mean square weight
+_RELATIVE_LR = 0.15  # of a router's root mean square weight, divided by the root of the number of steps
 
 
 def choose_experts(whole: Runner, count: int, excerpts: Sequence[Excerpt], seed: int) -> list[list[int]]:
@@ -103,7 +104,8 @@ def correct_routers_(pruned: Runner, excerpts: Sequence[Excerpt]) -> None:
     dtypes = [each.dtype for each in routers]
     for each in routers:
         each.data = each.data.float()
-    peaks = [_RELATIVE_LR * float(each.square().mean().sqrt()) for each in routers]
+    steps = math.ceil(count_tokens(excerpts) / pruned.options.batch_tokens)
+    peaks = [_RELATIVE_LR / math.sqrt(steps) * float(each.square().mean().sqrt()) for each in routers]
     optimizer = torch.optim.Adam([{"params": [each.requires_grad_()]} for each in routers])
     total, done = sum(len(each.positions) for each in excerpts), 0
     with pruned.recomputing():
