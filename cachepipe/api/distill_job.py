@@ -18,7 +18,7 @@ from cachepipe.models.loading import ModelSource, teacher_source
 from cachepipe.models.vocabulary import id_range
 from cachepipe.producers.teacher.base import TokensOnly
 from cachepipe.producers.teacher.transformers_teacher import TransformersTeacher
-from cachepipe.pruning.sizes import plan_cut
+from cachepipe.pruning.sizes import plan_cut, require_whole_groups
 from cachepipe.results.distill import DistillPlan
 from cachepipe.runtime.local_output import local_out, write_record
 from cachepipe.runtime.output import local_paths
@@ -28,7 +28,7 @@ from cachepipe.student.answers.in_training import check_judging
 from cachepipe.student.answers.overlap import prompt_keys
 from cachepipe.student.answers.prompts import field_of, prompts_from_data
 from cachepipe.student.answers.replies import ReplyReader
-from cachepipe.student.build import student_source
+from cachepipe.student.build import require_plain_weights, student_source
 from cachepipe.student.loss_spec import refuse_loose_bounds, resolve_loss
 from cachepipe.student.tokenizer import check_vocabulary
 
@@ -90,6 +90,8 @@ def plan_job(recipe: Recipe) -> DistillJob:
     prunes = any(getattr(recipe.prune, name) for name in PRUNED_SIZES)
     if prunes:
         plan_cut(student, recipe.prune)
+        require_whole_groups(recipe.prune, recipe.student)
+    require_plain_weights(student)
     require_exportable(recipe)
     has_files = recipe.teacher.model and not recipe.teacher.server
     teacher = teacher_source(recipe.teacher, recipe.storage) if has_files else None

@@ -191,6 +191,11 @@ def engine_arguments(
     given: dict[str, Any] = dict(settings.vllm)
     if source.adapter_base:
         raise InputError(f"{source.name} is an adapter. For an engine, merge it with peft's merge_and_unload first.")
+    if not getattr(source.config, "loads_in_vllm", True):
+        raise InputError(
+            f"{source.name} holds its experts in a form that vLLM may misread.",
+            "Export its run with --format compressed-tensors, and give that folder.",
+        )
     ours: dict[str, Any] = {
         "model": str(source.folder or source.name),
         "revision": source.revision,

@@ -7,6 +7,7 @@ from typing import Any
 from cachepipe.config.recipe import Recipe
 from cachepipe.core.lineage import Lineage
 from cachepipe.exports.formats import FORMATS, Transformers
+from cachepipe.exports.packed_check import is_engine_only
 from cachepipe.exports.trained import Run
 from cachepipe.models.cards import card_start, escape, table
 from cachepipe.results.answers import Answers
@@ -48,7 +49,7 @@ def model_card(
     format_ = FORMATS[result.format]
     metadata: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["distillation", "cachepipe"]}
     if isinstance(format_, Transformers):
-        metadata["library_name"] = "transformers"
+        metadata["library_name"] = "vllm" if is_engine_only(path) else "transformers"
     step = "" if result.step is None else f", after step {result.step:,}"
     unfinished = "" if run.record.result else " The run was not finished."
     ends = run.tokenizer.convert_ids_to_tokens(run.provenance.turn_end_ids)

@@ -39,6 +39,7 @@ class ExportOutput(StagedOutput[ExportResult]):
 
     def __init__(self, path: Path, format_: ExportFormat) -> None:
         self._suffix = format_.suffix
+        self._files: list[str] = []  # in the model's folder, as its record lists them
         if path.suffix.lower() == format_.suffix:
             self.model, self.card = path, path.with_name(f"{path.name}.md")
             record_path = path.with_name(f"{path.name}.json")
@@ -50,6 +51,7 @@ class ExportOutput(StagedOutput[ExportResult]):
 
     def parse(self, record: Any) -> Earlier[ExportResult]:
         result = ExportResult(model=str(self.model), card=str(self.card), **record["result"])
+        self._files = list(record.get("files", ()))
         return Earlier({"request": record["request"]}, result)
 
     def changes(self, earlier: Earlier[ExportResult], identity: Identity) -> list[Change]:
@@ -58,14 +60,15 @@ class ExportOutput(StagedOutput[ExportResult]):
 
     def damage(self, result: ExportResult) -> str | None:
         if not self._suffix:
-            return model_damage(self.model)
+            missing = (f"{name} is missing" for name in self._files if not (self.model / name).exists())
+            return model_damage(self.model) or next(missing, None)
         is_whole = self.model.is_file() and self.model.stat().st_size == result.bytes
         return None if is_whole else f"{self.model.name} is missing or has another size"
 
     def stage_record(self, identity: Identity, result: ExportResult) -> None:
-        write_record(
-            self.staged(self.record_path), {**identity, "result": result.model_dump(exclude={"model", "card"})}
-        )
+        files = [] if self._suffix else [path.name for path in self.staged(self.model).iterdir()]
+        record = {"result": result.model_dump(exclude={"model", "card"}), "files": sorted({*files} - {self.card.name})}
+        write_record(self.staged(self.record_path), {**identity, **record})
 
 
 def export_run(name: str, recipe: Recipe) -> ExportResult:

@@ -6,7 +6,7 @@ A quantisation scheme is described by `Scheme`, in `config/schemes.py`.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,29 +20,38 @@ from cachepipe.cache.assets import cached_tokenizer
 from cachepipe.cache.locate import open_ledger
 from cachepipe.config.models import StudentSettings
 from cachepipe.config.recipe import Recipe
-from cachepipe.config.schemes import scheme_names
+from cachepipe.config.schemes import E4M3, Scheme, scheme_names
 from cachepipe.core.lineage import Lineage
 from cachepipe.errors import CachepipeError, InputError, import_extra
 from cachepipe.exports.folders import saved_matrices, write_quantized, write_transformers
-from cachepipe.exports.packed_check import check_in_transformers, check_layers, is_engine_only, mark_engine_only
+from cachepipe.exports.packed_check import (
+    check_in_transformers,
+    check_layers,
+    is_engine_only,
+    mark_engine_only,
+    stored_config,
+)
 from cachepipe.exports.trained import Run
 from cachepipe.models.comparing import TOLERANCES, plain_logits
 from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.generation import eos_token_ids
 from cachepipe.models.introspection import fused_experts
 from cachepipe.models.loading import Model, ModelSource, teacher_source
-from cachepipe.models.quantization.choosing import choose_schemes
+from cachepipe.models.quantization.choosing import choose_schemes, describe_schemes, has_other_experts
+from cachepipe.models.quantization.packed import LAYERS_FILE, PackedFolder
 from cachepipe.models.saving import BadExportError, check_folder, check_logits, complete_folder
 from cachepipe.models.transforms import surgery
 from cachepipe.models.transforms.portability import engine_fault
-from cachepipe.student.build import student_source
+from cachepipe.student.build import require_plain_weights, student_source
 from cachepipe.student.chat import drop_inner_stops_
 
 log = logging.getLogger(__name__)
 # Rounding an ordinary model to 4 bits moves its logits far. For scale, an unrelated model has an error of 1.4.
 _TOLERANCES = TOLERANCES | {"q8_0": TOLERANCES["bf16"], "q4_0": 1.0}
 _GGUF_QUANTIZED = ("q4_0", "q8_0")
-_ENGINE_ONLY = f"transformers {transformers.__version__} misreads this model's experts, so run it in vLLM or cachepipe."
+_ENGINE_ONLY = f"transformers {transformers.__version__} fails on this model or misreads it, so run it in vLLM."
+_FLOAT_EXPERTS = "Its experts are stored as floats, for transformers and not for vLLM."
+_NO_KERNEL = "vLLM has no kernel for FP8 experts with unrounded activations, so it does not load this model."
 _PYTHON_EXAMPLE = """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -134,8 +143,7 @@ class Transformers(ExportFormat):
         scheme = student.scheme if student.scheme and (student.scheme.grid or self.packs_experts) else None
         if scheme:
             import_extra("compressed_tensors", extra="compressed-tensors")
-            if scheme.needs_bf16 and dtype != "bf16":
-                raise InputError(f"transformers runs {scheme.name} only in bf16.", "Leave out --dtype.")
+            _require_dtype(scheme, dtype)
         with conversion.loaded(self.name, dtype) as (model, turn_ends, expected):
             if fault := engine_fault(model.config):
                 log.warning(
@@ -157,18 +165,29 @@ class Transformers(ExportFormat):
         try:
             if scheme:
                 check_in_transformers(path, run.probe, expected, rounded, student)
-        except BadExportError:
-            if not (has_experts and self.packs_experts):
+        except BadExportError as error:
+            if not (has_experts or error.__cause__):  # transformers ran a dense model, and got other logits
                 raise
-            log.warning("%s `--format hf` writes a model that it loads.", _ENGINE_ONLY)
+            if not self.packs_experts:
+                raise InputError(_ENGINE_ONLY, "Give --format compressed-tensors.") from None
+            log.warning("%s%s", _ENGINE_ONLY, " `--format hf` writes one that it loads." * has_experts)
             mark_engine_only(path)
-        if has_experts and student.quantize and student.quantize_experts and not self.packs_experts:
-            log.info("The experts are stored as floats. `--format compressed-tensors` packs them, for vLLM.")
+        if not stored_config(path).get("loads_in_vllm", True):
+            log.warning("%s For vLLM, export as compressed-tensors, which is also smaller.", _FLOAT_EXPERTS)
         return kl
 
     def usage(self, recipe: Recipe, dtype: str, path: Path) -> str:
         loads = f"It was written, and loaded again with `from_pretrained`, by transformers {transformers.__version__}."
-        return f"Its floats are in {dtype}. {_ENGINE_ONLY if is_engine_only(path) else loads} {self._needs(recipe)}"
+        loads = _ENGINE_ONLY if is_engine_only(path) else loads
+        sentences = [f"Its floats are in {dtype}.", loads, self._needs(recipe)]
+        if recipe.student.keep_fp8 or recipe.student.keep_float:
+            sentences.append("The layers that the settings name have a higher precision.")
+        if (path / LAYERS_FILE).exists():
+            experts = [each.scheme for each in PackedFolder(str(path)).matrices.values() if len(each.shape) == 3]
+            sentences += [] if stored_config(path).get("loads_in_vllm", True) else [_FLOAT_EXPERTS]
+            sentences += [_NO_KERNEL] if self.packs_experts and _lacks_kernel(experts) else []
+            sentences.append(f"To run it, cachepipe needs `{LAYERS_FILE}`.")
+        return " ".join(sentences)
 
     def example(self, path: Path, *, is_chat: bool) -> str:
         if is_engine_only(path):
@@ -180,7 +199,7 @@ class Transformers(ExportFormat):
             return "It also has the older config keys that transformers 4.57 reads, where that has the architecture."
         if scheme.grid or self.packs_experts:
             parts = "weights and activations" if scheme.rounds_inputs else "weights"
-            return f"Its {scheme.name} {parts} need compressed-tensors, which vLLM comes with."
+            return f"Its {scheme.name} {parts} need compressed-tensors."
         adapter = ", and its adapter needs peft" if recipe.lora.rank else ""
         return f"Its {scheme.name} weights need torchao{adapter}."
 
@@ -209,15 +228,13 @@ class CompressedTensors(Transformers):
             )
         model = _with_its_blocks(source, student)
         schemes, experts = choose_schemes(model, student), fused_experts(model)
-        usual = {weight for layer in experts.values() if not layer.has_bias for weight in layer.parameters()}
-        if any("expert" in key and each.ndim == 3 and each not in usual for key, each in model.named_parameters()):
+        if has_other_experts(model) or any(layer.has_bias for layer in experts.values()):
             raise InputError(
                 f"The fused experts of a {model.config.model_type} model have no layout in compressed-tensors.",
                 "Give --format hf.",
             )
-        of_experts = [schemes[key] for name in experts if (key := f"{name}.down_proj") in schemes]
-        if any(each.name == "fp8" and not each.rounds_inputs for each in of_experts):
-            log.warning("vLLM has no kernel for FP8 experts with --weight-only, so it will not load this model.")
+        if _lacks_kernel(schemes[key] for name in experts if (key := f"{name}.down_proj") in schemes):
+            log.warning("%s", _NO_KERNEL)
 
 
 class Gguf(ExportFormat):
@@ -285,12 +302,8 @@ FORMATS: dict[str, ExportFormat] = {each.name: each for each in (Transformers(),
 def require_exportable(recipe: Recipe, *, on_policy: bool = False) -> None:
     """Refuse to train a student that the format in the recipe's `[export]` could not hold."""
     format_, student = FORMATS[recipe.export.resolved_format], recipe.student
-    if student.scheme and student.scheme.grid and recipe.lora.rank:
-        raise InputError(
-            f"LoRA does not work with {student.quantize}: merging the adapter into the quantised weights would round "
-            "it away.",
-            f"Leave out --lora-rank, or give --quantize {scheme_names(grid=None)}. student.frozen also saves memory.",
-        )
+    if student.scheme:
+        _check_quantization(recipe, student.scheme)
     if not format_.holds_any_student:
         source = student_source(student, recipe.storage)
         tokenizer = _tokenizer(recipe, source, on_policy=on_policy) if isinstance(format_, Gguf) else None
@@ -305,6 +318,25 @@ def require_exportable(recipe: Recipe, *, on_policy: bool = False) -> None:
         )
 
 
+def _check_quantization(recipe: Recipe, scheme: Scheme) -> None:
+    """Refuse what no format could hold, and log which share of the student gets each precision."""
+    if scheme.grid and recipe.lora.rank:
+        raise InputError(
+            f"LoRA does not work with {scheme.name}: merging the adapter into the quantised weights would round it "
+            "away.",
+            f"Leave out --lora-rank, or give --quantize {scheme_names(grid=None)}. student.frozen also saves memory.",
+        )
+    _require_dtype(scheme, recipe.export.dtype)
+    require_plain_weights(source := student_source(recipe.student, recipe.storage))
+    model = _with_its_blocks(source, recipe.student)
+    log.info("The blocks' matrices: %s.", describe_schemes(model, choose_schemes(model, recipe.student)))
+
+
+def _require_dtype(scheme: Scheme, dtype: str | None) -> None:
+    if scheme.needs_bf16 and dtype not in (None, "bf16"):
+        raise InputError(f"transformers runs {scheme.name} only in bf16.", "Leave out the export's dtype.")
+
+
 def _tokenizer(recipe: Recipe, student: ModelSource, *, on_policy: bool) -> Any:
     """Return the tokenizer that the student will be saved with: its own, or else its cache's or its teacher's."""
     if student.has_tokenizer():
@@ -313,6 +345,10 @@ def _tokenizer(recipe: Recipe, student: ModelSource, *, on_policy: bool) -> Any:
         return teacher_source(next(iter(recipe.by_teacher().values()), recipe).teacher, recipe.storage).tokenizer()
     names = recipe.train.manifests  # if this is empty, training reports it
     return cached_tokenizer(open_ledger(names[0], recipe.storage)) if names else None
+
+
+def _lacks_kernel(of_experts: Iterable[Scheme]) -> bool:
+    return any(each.grid == E4M3 and not each.rounds_inputs for each in of_experts)
 
 
 def _marlin_refuses(student: StudentSettings) -> bool:

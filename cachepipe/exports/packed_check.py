@@ -85,11 +85,15 @@ def check_in_transformers(
         raise BadExportError(f"with rounded activations its KL from the trained model is {kl:.3g}, above {limit:.3g}")
 
 
+def stored_config(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "config.json").read_bytes()))
+
+
 def mark_engine_only(folder: Path) -> None:
-    """Record in the folder's config that transformers misreads it."""
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"loads_in_transformers": False}, indent=2) + "\n")
+    """Record in the folder's config that transformers does not load it correctly."""
+    config = stored_config(folder) | {"loads_in_transformers": False}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def is_engine_only(folder: Path) -> bool:
-    return not json.loads((folder / "config.json").read_bytes()).get("loads_in_transformers", True)
+    return not stored_config(folder).get("loads_in_transformers", True)

@@ -26,7 +26,7 @@ from cachepipe.models.added_tokens import fold_vocabulary_, load_with_vocabulary
 from cachepipe.models.devices import is_out_of_memory
 from cachepipe.models.failures import explain_loading_errors
 from cachepipe.models.hub_kernels import is_expandable, names_repository, refusing_hub_kernels
-from cachepipe.models.lazy import lazy_parameters, read
+from cachepipe.models.lazy import lazy_parameters, materialize, read
 from cachepipe.models.quantization.packed import LAYERS_FILE, PackedFolder
 from cachepipe.models.weight_files import find_weight_files, map_weight_files, open_weights
 from cachepipe.runtime.memo import WORTHWHILE_BYTES, Memo, file_stamp
@@ -265,8 +265,26 @@ class ModelSource:
         `device_options`, such as `device_map`, go to `from_pretrained`.
         """
         if not self.is_packed:
+            self._refuse_misread_experts()
             return self.load_in_transformers(dtype, **device_options)
-        return self._load_packed(self.config.dtype if dtype == "auto" else dtype, read, **device_options)
+        own: torch.dtype = self.config.dtype if dtype == "auto" else dtype
+        if not isinstance(device := device_options.get("device_map", torch.device("cpu")), torch.device):
+            return self._load_packed(own, read, **device_options)
+        materialize(model := self.load_lazily(own), device)  # the host holds one unpacked weight at a time
+        return model
+
+    def _refuse_misread_experts(self) -> None:
+        """transformers drops the global scale of packed NVFP4 experts, and so would load other weights in silence."""
+        groups = (getattr(self.config, "quantization_config", None) or {}).get("config_groups") or {}
+        has_global_scales = any(
+            (each.get("weights") or {}).get("strategy") == "tensor_group" for each in groups.values()
+        )
+        has_experts = has_global_scales and any(hasattr(each, "has_gate") for each in self.meta_model.modules())
+        if has_experts or not getattr(self.config, "loads_in_transformers", True):
+            raise InputError(
+                f"transformers would misread the quantised weights of {self.name}.",
+                f"If cachepipe made it, copy its {LAYERS_FILE} too. Otherwise run it with --engine vllm.",
+            )
 
     def _load_packed(self, dtype: torch.dtype, prepare: Callable[[Tensor], Tensor], **device_options: Any) -> Model:
         """Build the plain model with the rounded weights, which `prepare` gets lazily, and make it round its inputs."""

@@ -62,7 +62,8 @@ def memory_limits(settings: TeacherSettings, devices: list[torch.device], *, pla
 def place_weights(source: ModelSource, dtype: torch.dtype, limits: Limits) -> WeightPlacement:
     """Predict where transformers will place the weights under these limits, using a model on the meta device."""
     model = source.without_weights(dtype)
-    if not source.is_expanded and (bits := quantized_bits(getattr(source.config, "quantization_config", None) or {})):
+    is_in_floats = source.is_expanded or source.is_packed
+    if not is_in_floats and (bits := quantized_bits(getattr(source.config, "quantization_config", None) or {})):
         for owner in blocks(model).modules():
             for name, weight in list(owner.named_parameters(recurse=False)):
                 if weight.ndim > 1:

@@ -54,9 +54,8 @@ def choose_experts(whole: Runner, count: int, excerpts: Sequence[Excerpt], seed:
             each.keep_best(routing.experts // routing.groups - removed, routing.groups, routing.groups)
         kept = [gates[index].kept() if index in gates else [] for index in range(len(blocks(whole.model)))]
         if removed and number < rounds:
-            del runner, layer  # free the previous copy of the experts first
             with whole.backbone.plain():
-                runner = Runner(keep_experts(whole.model, kept), whole.options)
+                runner = Runner(keep_experts(whole.model, kept, routers_only=True), whole.options)
     return kept
 
 
@@ -68,11 +67,12 @@ def _scored(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    """Run experts so that the backward pass adds to `scores`. `numbers` are their places in the whole model."""
-    each_once = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
+    """Run the whole model's experts so that the backward pass adds to `scores`. The router knows only `numbers`."""
+    chosen = numbers[top_k_index]
+    each_once = chosen.reshape(-1, 1), top_k_weights.reshape(-1, 1)
     outputs = forward(hidden_states.repeat_interleave(top_k_index.shape[1], 0), *each_once)
     outputs = outputs.unflatten(0, top_k_index.shape)  # [tokens, chosen, width]
-    summed: Tensor = _SumAndScore.apply(outputs.requires_grad_(), numbers[top_k_index], scores)  # type: ignore[no-untyped-call]
+    summed: Tensor = _SumAndScore.apply(outputs.requires_grad_(), chosen, scores)  # type: ignore[no-untyped-call]
     return summed
 
 

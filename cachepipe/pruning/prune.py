@@ -187,6 +187,8 @@ def _prune_into(folder: Path, job: PruneJob, options: RunOptions, cost: int) -> 
     whole, cut, sample = _load(job.source, options), job.cut, job.sample
     eval_before = _evaluate(whole, job)
     kept = _choose(whole, job)
+    if kept.experts:  # the kept experts are copied, and a GPU that fits the model may not fit both
+        whole.model.to("cpu")
     pruned, refit = _refitted(whole, kept, sample) if job.refits else (_cut(whole, kept), None)
 
     probe = sample.trial[0].input_ids[:_PROBE_TOKENS]
@@ -271,7 +273,7 @@ def _load(source: ModelSource, options: RunOptions) -> Runner:
 
 def _cut(whole: Runner, kept: _Kept) -> Runner:
     with whole.backbone.plain():
-        model = surgery.keep_layers(whole.model, kept.layers, device=whole.options.device)
+        model = surgery.keep_layers(whole.model, kept.layers, device=whole.model.device)
     if kept.experts:
         model = keep_experts(model, kept.experts)
     return Runner(narrow(model, kept.parts) if kept.parts else model, whole.options)

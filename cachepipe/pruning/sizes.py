@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cachepipe.config.models import PRUNED_SIZES, PruneSettings
+from cachepipe.config.models import PRUNED_SIZES, PruneSettings, StudentSettings
 from cachepipe.errors import InputError
 from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.introspection import blocks, text_config
@@ -86,6 +86,14 @@ def plan_cut(source: ModelSource, settings: PruneSettings) -> Cut:
         )
     pattern = pattern_to_keep(model) if layers < depth else None
     return Cut(depth, layers, widths, experts, pattern, None if saved is config else saved)
+
+
+def require_whole_groups(settings: PruneSettings, student: StudentSettings) -> None:
+    """Refuse, before anything is pruned, a width that the student's quantisation could not divide into groups."""
+    group_size = student.scheme.group_size if student.scheme and not (student.keep_float or student.keep_fp8) else None
+    for name in ("mlp_size", "hidden_size"):
+        if group_size and (getattr(settings, name) or 0) % group_size:
+            raise InputError(f"With {student.quantize}, {_FLAGS[name]} must be a multiple of {group_size}.")
 
 
 def _experts(source: ModelSource, routing: Routing, count: int) -> int | None:

@@ -89,6 +89,14 @@ def student_id(source: ModelSource, settings: StudentSettings, seed: int) -> str
     return json_checksum([source.fingerprint, changes, seed if settings.random_init else None])[:16]
 
 
+def require_plain_weights(source: ModelSource) -> None:
+    if getattr(source.config, "quantization_config", None):
+        raise InputError(
+            f"{source.name} is quantised, so it cannot be trained or changed.",
+            "Start from the model with plain weights. To train a quantised run further, raise its --epochs or --steps.",
+        )
+
+
 @releasing_memory()
 def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "checked") -> Student:
     """Open the student and change it as the recipe says, in the same way on every rank.
@@ -97,8 +105,7 @@ def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "c
     student will run. If it computes in bf16 there, a LoRA student's frozen weights are kept in bf16.
     """
     source, settings, check = spec.source, spec.settings, weights == "checked"
-    if getattr(source.config, "quantization_config", None):
-        raise InputError(f"{source.name} is quantised. Start from the model with plain weights, and add --quantize.")
+    require_plain_weights(source)
     torch.manual_seed(spec.seed)
     dtype = compute_dtype(settings.dtype, device) if spec.lora.rank and not settings.quantize else torch.float32
     if weights == "none":

@@ -14,6 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from cachepipe.config.models import ModelSettings
 from cachepipe.config.recipe import load_recipe
+from cachepipe.config.teacher import TeacherSettings
+from cachepipe.engines.vllm_engine import engine_arguments
+from cachepipe.errors import InputError
 from cachepipe.exports import folders
 from cachepipe.models.loading import ModelSource
 from cachepipe.training.distributed import launch
@@ -210,6 +213,30 @@ def test_what_cannot_work_is_refused(job, data, tmp_path):
     sampling = {"student": flags["student"], "data": data, "out": tmp_path / "replies.jsonl", "skip_bad_rows": True}
     assert "needs a cache" in run("sample", code=2, set={"student.quantize": "nvfp4"}, **sampling).err
     final = run("train", **flags)["model"]
+    with pytest.raises(InputError, match="vLLM may misread"):
+        engine_arguments(ModelSource(final, "teacher", ModelSettings()), TeacherSettings(), [torch.device("cpu")], None)
     assert "only in bf16" in run("export", flags["out"], out=tmp_path / "model", dtype="fp16", code=2).err
+    exporting = {"out": tmp_path / "model", "format": "compressed-tensors"}
+    Path(run("export", flags["out"], **exporting)["model"], "quantized_layers.json").unlink()
+    assert "quantized_layers.json is missing" in run("export", flags["out"], code=2, **exporting).err
+    config = json.loads((tmp_path / "model/config.json").read_bytes())
+    del config["loads_in_transformers"]  # as another tool would write it
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    caching = {"teacher": tmp_path / "model", "data": data, "out": tmp_path / "cache", "set": {"teacher.dtype": "bf16"}}
+    assert "would misread" in run("cache", code=2, **caching).err
     (shutil.copytree(final, tmp_path / "partial") / "expert_codes.tensors").unlink()
     assert "Copy all the files" in run("eval", manifest=flags["manifest"], student=tmp_path / "partial", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"set": {"student.keep_fp8": "self_atn"}}, "matches no parameter"),
+        ({"set": {"student.keep_fp8": "layers"}}, "nothing to quantise to nvfp4"),
+        ({"set": {"export.dtype": "fp16"}}, "only in bf16"),
+        ({"mlp_size": 40}, "a multiple of 16"),
+    ],
+)
+def test_distill_refuses_before_the_teacher_runs(flags, message, saved, data, tmp_path):
+    job = {"teacher": saved(), "student": saved(), "data": data, "out": tmp_path / "job", "quantize": "nvfp4"}
+    assert message in run("distill", code=2, dry_run=True, **job, **flags).err

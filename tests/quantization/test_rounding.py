@@ -8,6 +8,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationScheme
 
+from benchmarks.architectures import tiny_model
 from cachepipe.config.models import StudentSettings
 from cachepipe.config.schemes import SCHEMES, SchemeName
 from cachepipe.errors import InputError
@@ -147,6 +148,27 @@ def test_routers_stay_in_floats_and_patterns_raise_the_precision():
     shared = [f"1.mlp.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down")]
     expected = dict.fromkeys(["1.mlp.experts.gate_up_proj", "1.mlp.experts.down_proj", *shared], "nvfp4")
     assert chosen == expected | {f"1.self_attn.{part}_proj.weight": "fp8" for part in "qkv"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "left_out"),
+    [
+        ("deepseek_v3", "nvfp4", {"kv_b_proj"}),
+        ("deepseek_v3", "int8", set()),
+        ("jamba", "fp8", {"in_proj", "x_proj", "dt_proj", "out_proj"}),
+        ("jamba", "int8", {"dt_proj"}),
+    ],
+)
+def test_layers_that_would_not_be_served_as_trained_stay_in_floats(kind, name, left_out):
+    model = tiny_model(kind)
+    linear = {f"{key}.weight" for key, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
+    floats = linear - choose_schemes(model, StudentSettings(quantize=name)).keys()
+    assert {key.split(".")[-2] for key in floats} == {"lm_head", *left_out}
+
+
+def test_experts_that_cannot_be_quantised_are_refused_beside_floats():
+    with pytest.raises(InputError, match="--quantize int4 or int8"):
+        choose_schemes(tiny_model("llama4_text"), StudentSettings(quantize="fp8"))
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,8 @@ def _save_compressed(
     save_model(model, folder, {**floats, **packed})
     path, schemes = folder / "config.json", {name: matrix.scheme for name, matrix in matrices.items()}
     config = json.loads(path.read_bytes()) | {"quantization_config": _config(model, schemes, layers, scheme)}
+    if floats:  # vLLM fails on most families' experts under these names, and skips some in silence
+        config["loads_in_vllm"] = False
     if any(each.needs_bf16 for each in schemes.values()):
         for part in filter(None, (config, config.get("text_config"))):
             part["dtype"] = "bfloat16"
@@ -133,7 +135,9 @@ def _config(
     def targets(name: str, stored: list[str]) -> list[str]:
         """transformers knows a layer by its name in the model, and vLLM by its name in the checkpoint."""
         if model.get_parameter(name).ndim == 2:
-            return [name.removesuffix(".weight"), *stored]
+            own = [name.removesuffix(".weight"), *stored]
+            # vLLM wants all three parts of its fused projection named, even in a block that lacks one.
+            return own + [each.replace(".q_proj", f".{part}_proj") for each in own for part in "kv"]
         tail = re.sub(r"^.*?(\.\d+\.)", r"\1", stored[0].partition(".{}")[0])  # from the block's number on
         return [f"re:.*{re.escape(tail)}\\..*"]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cachepipe.errors import InputError
 from cachepipe.models.hub_kernels import no_new_kernels
-from cachepipe.models.introspection import blocks, blocks_name, config_setting, fused_experts, text_config
+from cachepipe.models.introspection import blocks_name, config_setting, fused_experts, text_config
 from cachepipe.models.loading import Model
 from cachepipe.models.transforms.surgery import rebuild
 
@@ -83,16 +83,23 @@ def expert_dimensions(model: Model, count: int) -> dict[str, int]:
     return dimensions
 
 
-def keep_experts(model: Model, kept: Sequence[Sequence[int]]) -> Model:
+def keep_experts(model: Model, kept: Sequence[Sequence[int]], *, routers_only: bool = False) -> Model:
     """Return a model with only these experts of each block. It shares all other weights with `model`.
 
-    It computes what `model` does if the routers give the other experts a logit of minus infinity.
+    It computes what `model` does if the routers give the other experts a logit of minus infinity. With
+    `routers_only`, no expert is copied: the blocks keep `model`'s, and the caller maps the routers' choices to them.
     """
     count, weights = max(map(len, kept)), dict[str, Tensor](model.state_dict())
     if not count:
         raise InputError("None of the blocks that stay has experts. Raise --layers, or leave out --experts.")
-    assert len(kept) == len(blocks(model))
+    shared = fused_experts(model) if routers_only else {}
     for name, dimension in expert_dimensions(model, count).items():
         block = int(name.removeprefix(f"{blocks_name(model)}.").partition(".")[0])
-        weights[name] = weights[name].index_select(dimension, torch.tensor(kept[block]).to(weights[name].device))
-    return rebuild(model, with_expert_count(model.config, count), weights)
+        if name.rpartition(".")[0] in shared:
+            weights[name] = weights[name].narrow(dimension, 0, count)  # only a placeholder
+        else:
+            weights[name] = weights[name].index_select(dimension, torch.tensor(kept[block]).to(weights[name].device))
+    pruned = rebuild(model, with_expert_count(model.config, count), weights)
+    for name, layer in shared.items():
+        pruned.set_submodule(name, layer)
+    return pruned
