@@ -13,7 +13,7 @@ from cachepipe.config.recipe import Recipe, required
 from cachepipe.core.documents import Tokenized
 from cachepipe.data import Renderer, Row, choose_split, open_corpus, read_teacher_context, teacher_renderer
 from cachepipe.errors import InputError
-from cachepipe.exports.formats import require_exportable
+from cachepipe.exports.before_training import require_exportable
 from cachepipe.models.loading import ModelSource, teacher_source
 from cachepipe.models.vocabulary import id_range
 from cachepipe.producers.teacher.base import TokensOnly

@@ -140,7 +140,7 @@ def train(*, dry_run: bool = False, **keywords: Unpack[kw.TrainKeywords]) -> Tra
         trained = cachepipe.train(manifest="caches/chats", student="Qwen/Qwen3-0.6B", out="runs/chats")
     """
     with calling(commands.TRAIN, {**keywords, "dry_run": dry_run}) as call:
-        from cachepipe.exports.formats import require_exportable
+        from cachepipe.exports.before_training import require_exportable
         from cachepipe.report.run_page import with_run_page
         from cachepipe.student.train import plan_student, train_student
 
@@ -182,7 +182,7 @@ def rounds(**keywords: Unpack[kw.RoundsKeywords]) -> TrainResult | None:
         trained = cachepipe.rounds(teacher="Qwen/Qwen3-8B", student="runs/a/final", data="prompts.jsonl", out="runs/b")
     """
     with calling(commands.ROUNDS, keywords) as call:
-        from cachepipe.exports.formats import require_exportable
+        from cachepipe.exports.before_training import require_exportable
         from cachepipe.on_policy.rounds import run_rounds
         from cachepipe.report.run_page import with_run_page
 

@@ -16,8 +16,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from cachepipe.cache.assets import cached_tokenizer
-from cachepipe.cache.locate import open_ledger
 from cachepipe.config.models import StudentSettings
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.schemes import E4M3, Scheme, scheme_names
@@ -25,6 +23,7 @@ from cachepipe.core.lineage import Lineage
 from cachepipe.errors import CachepipeError, InputError, import_extra
 from cachepipe.exports.folders import saved_matrices, write_quantized, write_transformers
 from cachepipe.exports.packed_check import (
+    UnloadableError,
     check_in_transformers,
     check_layers,
     is_engine_only,
@@ -36,13 +35,12 @@ from cachepipe.models.comparing import TOLERANCES, plain_logits
 from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.generation import eos_token_ids
 from cachepipe.models.introspection import fused_experts
-from cachepipe.models.loading import Model, ModelSource, teacher_source
-from cachepipe.models.quantization.choosing import choose_schemes, describe_schemes, has_other_experts
+from cachepipe.models.loading import Model, ModelSource
+from cachepipe.models.quantization.choosing import choose_schemes, has_other_experts
 from cachepipe.models.quantization.packed import LAYERS_FILE, PackedFolder
 from cachepipe.models.saving import BadExportError, check_folder, check_logits, complete_folder
 from cachepipe.models.transforms import surgery
 from cachepipe.models.transforms.portability import engine_fault
-from cachepipe.student.build import require_plain_weights, student_source
 from cachepipe.student.chat import drop_inner_stops_
 
 log = logging.getLogger(__name__)
@@ -143,7 +141,7 @@ class Transformers(ExportFormat):
         scheme = student.scheme if student.scheme and (student.scheme.grid or self.packs_experts) else None
         if scheme:
             import_extra("compressed_tensors", extra="compressed-tensors")
-            _require_dtype(scheme, dtype)
+            require_dtype(scheme, dtype)
         with conversion.loaded(self.name, dtype) as (model, turn_ends, expected):
             if fault := engine_fault(model.config):
                 log.warning(
@@ -162,19 +160,23 @@ class Transformers(ExportFormat):
         has_experts = bool(fused_experts(model))
         del model  # the check loads a second copy
         kl = check_folder(path, run.probe, expected, _TOLERANCES[dtype], student)
-        try:
-            if scheme:
+        if scheme:
+            try:
                 check_in_transformers(path, run.probe, expected, rounded, student)
-        except BadExportError as error:
-            if not (has_experts or error.__cause__):  # transformers ran a dense model, and got other logits
-                raise
-            if not self.packs_experts:
-                raise InputError(_ENGINE_ONLY, "Give --format compressed-tensors.") from None
-            log.warning("%s%s", _ENGINE_ONLY, " `--format hf` writes one that it loads." * has_experts)
-            mark_engine_only(path)
+            except BadExportError as error:
+                if not (has_experts or isinstance(error, UnloadableError)):
+                    raise
+                self._leave_to_engines(path, has_experts=has_experts)
         if not stored_config(path).get("loads_in_vllm", True):
             log.warning("%s For vLLM, export as compressed-tensors, which is also smaller.", _FLOAT_EXPERTS)
         return kl
+
+    def _leave_to_engines(self, path: Path, *, has_experts: bool) -> None:
+        """Mark a folder whose codes are right, but which transformers does not load correctly."""
+        if not self.packs_experts:
+            raise InputError(_ENGINE_ONLY, "Give --format compressed-tensors.")
+        log.warning("%s%s", _ENGINE_ONLY, " `--format hf` writes one that it loads." * has_experts)
+        mark_engine_only(path)
 
     def usage(self, recipe: Recipe, dtype: str, path: Path) -> str:
         loads = f"It was written, and loaded again with `from_pretrained`, by transformers {transformers.__version__}."
@@ -221,12 +223,12 @@ class CompressedTensors(Transformers):
                 "compressed-tensors is only for a student that was trained with --quantize.",
                 "Give --format hf, which vLLM also serves.",
             )
-        if _marlin_refuses(student):
+        if marlin_refuses(student):
             raise InputError(
                 f"Marlin, vLLM's int4 kernel, cannot run codes in groups of {student.group_size}.",
                 "Train with a student.group_size of 32, 64 or 128, or give --format hf.",
             )
-        model = _with_its_blocks(source, student)
+        model = with_its_blocks(source, student)
         schemes, experts = choose_schemes(model, student), fused_experts(model)
         if has_other_experts(model) or any(layer.has_bias for layer in experts.values()):
             raise InputError(
@@ -259,7 +261,7 @@ class Gguf(ExportFormat):
                 f"The GGUF export cannot hold {scheme.name} codes, and would quantise this student a second time.",
                 f"Give --format compressed-tensors, or train with --quantize {scheme_names(grid=None)}.",
             )
-        require_architecture(_with_its_blocks(source, student))
+        require_architecture(with_its_blocks(source, student))
         if tokenizer is not None:
             tokenizer_kind(tokenizer)
         if not scheme or (dtype and dtype not in _GGUF_QUANTIZED):
@@ -299,65 +301,22 @@ class Gguf(ExportFormat):
 FORMATS: dict[str, ExportFormat] = {each.name: each for each in (Transformers(), CompressedTensors(), Gguf())}
 
 
-def require_exportable(recipe: Recipe, *, on_policy: bool = False) -> None:
-    """Refuse to train a student that the format in the recipe's `[export]` could not hold."""
-    format_, student = FORMATS[recipe.export.resolved_format], recipe.student
-    if student.scheme:
-        _check_quantization(recipe, student.scheme)
-    if not format_.holds_any_student:
-        source = student_source(student, recipe.storage)
-        tokenizer = _tokenizer(recipe, source, on_policy=on_policy) if isinstance(format_, Gguf) else None
-        format_.require(student, source, tokenizer, recipe.export.dtype, has_lora=bool(recipe.lora.rank))
-    elif student.quantize and recipe.lora.rank:
-        log.info("With both --quantize and --lora-rank, the student can be exported only in transformers' format.")
-    elif _marlin_refuses(student):
-        log.warning(
-            "vLLM's int4 kernel takes groups of 32, 64 or 128 weights. With student.group_size = %d, the student "
-            "cannot be exported as compressed-tensors.",
-            student.group_size,
-        )
-
-
-def _check_quantization(recipe: Recipe, scheme: Scheme) -> None:
-    """Refuse what no format could hold, and log which share of the student gets each precision."""
-    if scheme.grid and recipe.lora.rank:
-        raise InputError(
-            f"LoRA does not work with {scheme.name}: merging the adapter into the quantised weights would round it "
-            "away.",
-            f"Leave out --lora-rank, or give --quantize {scheme_names(grid=None)}. student.frozen also saves memory.",
-        )
-    _require_dtype(scheme, recipe.export.dtype)
-    require_plain_weights(source := student_source(recipe.student, recipe.storage))
-    model = _with_its_blocks(source, recipe.student)
-    log.info("The blocks' matrices: %s.", describe_schemes(model, choose_schemes(model, recipe.student)))
-
-
-def _require_dtype(scheme: Scheme, dtype: str | None) -> None:
+def require_dtype(scheme: Scheme, dtype: str | None) -> None:
     if scheme.needs_bf16 and dtype not in (None, "bf16"):
         raise InputError(f"transformers runs {scheme.name} only in bf16.", "Leave out the export's dtype.")
-
-
-def _tokenizer(recipe: Recipe, student: ModelSource, *, on_policy: bool) -> Any:
-    """Return the tokenizer that the student will be saved with: its own, or else its cache's or its teacher's."""
-    if student.has_tokenizer():
-        return student.tokenizer()
-    if on_policy:
-        return teacher_source(next(iter(recipe.by_teacher().values()), recipe).teacher, recipe.storage).tokenizer()
-    names = recipe.train.manifests  # if this is empty, training reports it
-    return cached_tokenizer(open_ledger(names[0], recipe.storage)) if names else None
 
 
 def _lacks_kernel(of_experts: Iterable[Scheme]) -> bool:
     return any(each.grid == E4M3 and not each.rounds_inputs for each in of_experts)
 
 
-def _marlin_refuses(student: StudentSettings) -> bool:
+def marlin_refuses(student: StudentSettings) -> bool:
     """Marlin is vLLM's kernel for int4 on most NVIDIA GPUs."""
     sizes = student.scheme.served_group_sizes if student.scheme else ()
     return bool(sizes) and student.group_size not in sizes
 
 
-def _with_its_blocks(source: ModelSource, student: StudentSettings) -> Model:
+def with_its_blocks(source: ModelSource, student: StudentSettings) -> Model:
     """Return the student on the meta device, with the blocks that its settings keep and add."""
     model = source.meta_model
     with explain_model_errors(source.name, "be changed as these settings ask"):

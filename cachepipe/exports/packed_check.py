@@ -26,6 +26,10 @@ from cachepipe.models.saving import BadExportError, check_logits, saved_source
 _NOISE_FACTOR, _LEAST_KL_LIMIT = 10, 0.01
 
 
+class UnloadableError(BadExportError):
+    """transformers fails while it loads or runs the export."""
+
+
 def check_layers(folder: Path, trained: Mapping[str, Matrix]) -> None:
     """Require the trained codes in the files, and that compressed-tensors makes the trained layers from them."""
     from compressed_tensors.compressors import BaseCompressor
@@ -76,7 +80,7 @@ def check_in_transformers(
             model = saved_source(folder, settings).load_in_transformers("auto")
             found, found_rounded = (plain_logits(model, input_ids, rounds_inputs=each) for each in (False, True))
     except Exception as error:
-        raise BadExportError(f"it does not load and run ({first_line(error.__cause__ or error)})") from error
+        raise UnloadableError(f"it does not load and run ({first_line(error.__cause__ or error)})") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
     noise = check_logits(found, unrounded, TOLERANCES["bf16"]) + mean_kl(unrounded, rounded)
