@@ -26,8 +26,9 @@ from cachepipe.losses.fused import fused_loss
 from cachepipe.models.introspection import blocks, fused_experts
 from cachepipe.models.transforms.experts import Routing, block_experts, expert_dimensions, keep_experts
 from cachepipe.pruning.gates import Gates, backward_on_drawn_tokens
-from cachepipe.pruning.runner import Excerpt, Runner, count_tokens
+from cachepipe.pruning.runner import Excerpt, Runner, TrainingSample, count_tokens
 
+CORRECTION_SHARES = (1.0, 0.5, 0.25)
 _ROUNDS = 4
 _RELATIVE_LR = 0.15  # of a router's root mean square weight, divided by the root of the number of steps
 
@@ -94,29 +95,50 @@ class _SumAndScore(torch.autograd.Function):
         return gradient[:, None].expand_as(outputs), None, None
 
 
-def correct_routers_(pruned: Runner, excerpts: Sequence[Excerpt]) -> None:
-    """Distil the routers, and nothing else, for one pass over the excerpts."""
+def correct_routers_(pruned: Runner, sample: TrainingSample) -> float:
+    """Distil the routers alone, and keep the share of that change which does best on the trial documents.
+
+    Returns the loss on those. A short run's noise outweighs its gain where few experts are gone, and a share of the
+    change has less of the noise.
+    """
     model, routing = pruned.model, Routing.of(pruned.model)
     assert routing
     of_experts = tuple(f"{name}." for name in fused_experts(model))
     by_expert = expert_dimensions(model, 2 * routing.experts)
     routers = [each for name, each in model.named_parameters() if name in by_expert and not name.startswith(of_experts)]
-    dtypes = [each.dtype for each in routers]
+    before = [each.data for each in routers]
     for each in routers:
-        each.data = each.data.float()
-    steps = math.ceil(count_tokens(excerpts) / pruned.options.batch_tokens)
-    peaks = [_RELATIVE_LR / math.sqrt(steps) * float(each.square().mean().sqrt()) for each in routers]
-    optimizer = torch.optim.Adam([{"params": [each.requires_grad_()]} for each in routers])
-    total, done = sum(len(each.positions) for each in excerpts), 0
-    with pruned.recomputing():
-        for batch in pruned.batches(excerpts):
-            with pruned.autocast():
-                loss = fused_loss(pruned.final_states(batch), pruned.backbone.lm_head(), [Term(pruned.targets(batch))])
+        each.data = each.data.to(torch.float32, copy=True)
+    _distil_(pruned, routers, sample.calibration)
+    after = [each.data for each in routers]
+
+    def move_by(share: float) -> None:
+        for router, old, new in zip(routers, before, after, strict=True):
+            router.data = old.float().lerp(new, share).to(old.dtype)
+
+    losses = {}
+    for share in CORRECTION_SHARES:
+        move_by(share)
+        losses[share] = pruned.mean_loss(sample.trial)
+    move_by(best := min(losses, key=losses.__getitem__))
+    return losses[best]
+
+
+def _distil_(runner: Runner, weights: Sequence[Tensor], excerpts: Sequence[Excerpt]) -> None:
+    """Train these weights for one pass, with Adam and a linear decay."""
+    steps = math.ceil(count_tokens(excerpts) / runner.options.batch_tokens)
+    peaks = [_RELATIVE_LR / math.sqrt(steps) * float(each.square().mean().sqrt()) for each in weights]
+    optimizer = torch.optim.Adam([{"params": [each.requires_grad_()]} for each in weights])
+    total, done = count_tokens(excerpts), 0
+    with runner.recomputing():
+        for batch in runner.batches(excerpts):
+            with runner.autocast():
+                loss = fused_loss(runner.final_states(batch), runner.backbone.lm_head(), [Term(runner.targets(batch))])
             loss[0].backward()
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = peak * (1 - done / total)
             optimizer.step()
             optimizer.zero_grad()
-            done += sum(len(each.positions) for each in batch)
-    for each, dtype in zip(routers, dtypes, strict=True):
-        each.requires_grad_(False).data = each.data.to(dtype)
+            done += count_tokens(batch)
+    for each in weights:
+        each.requires_grad_(False)

@@ -27,7 +27,7 @@ from cachepipe.models.transforms.portability import make_portable
 from cachepipe.models.transforms.width import FAMILIES, KeptParts, Widths, is_llama_like, narrow
 from cachepipe.models.weight_files import save_model
 from cachepipe.pruning.depth import choose_blocks, depth_passes
-from cachepipe.pruning.experts import choose_experts, correct_routers_
+from cachepipe.pruning.experts import CORRECTION_SHARES, choose_experts, correct_routers_
 from cachepipe.pruning.gates import choose_parts
 from cachepipe.pruning.refit import REFIT_PASSES, refit_
 from cachepipe.pruning.runner import (
@@ -253,11 +253,11 @@ def _refitted(whole: Runner, kept: _Kept, sample: TrainingSample) -> tuple[Runne
     pruned = _cut(whole, kept)
     plain_loss = pruned.mean_loss(sample.trial)
     if kept.experts:
-        correct_routers_(pruned, sample.calibration)
+        refit_loss = correct_routers_(pruned, sample)
     else:
         channels = kept.parts.channels if kept.parts else list(range(Widths.of(whole.model).hidden_size))
         refit_(whole, pruned, kept.layers, channels, sample.calibration)
-    refit_loss = pruned.mean_loss(sample.trial)
+        refit_loss = pruned.mean_loss(sample.trial)
     refit = Refit(kept=refit_loss < plain_loss, loss_without=_finite(plain_loss), loss_with=_finite(refit_loss))
     if not refit.kept:
         del pruned  # free it before cutting again
@@ -321,7 +321,12 @@ def _log_cost(job: PruneJob) -> int:
         ("choosing experts", int(cut.experts is not None), "forward and backward", sample.calibration),
         ("correcting the routers", int(job.refits and bool(cut.experts)), "forward and backward", sample.calibration),
         ("the refit", REFIT_PASSES * (job.refits and not cut.experts), "forward", sample.calibration),
-        ("checking the refit", 2 * job.refits, "forward", sample.trial),
+        (
+            "checking the refit",
+            (1 + len(CORRECTION_SHARES) if cut.experts else 2) * job.refits,
+            "forward",
+            sample.trial,
+        ),
         ("evaluating", 2, "forward", job.held_out),
     ]
     lines, total = [], 0
