@@ -315,18 +315,14 @@ def _log_limits(job: PruneJob) -> None:
 def _log_cost(job: PruneJob) -> int:
     """Log the passes that the job will make. Returns the total number of tokens in those passes."""
     cut, sample = job.cut, job.sample
+    checks = 1 + len(CORRECTION_SHARES) if cut.experts else 2
     steps = [  # purpose, number of passes, kind of pass, documents
         ("choosing blocks", depth_passes(cut.depth, cut.layers), "forward", sample.trial),
         ("choosing widths", int(cut.widths is not None), "forward and backward", sample.calibration),
         ("choosing experts", int(cut.experts is not None), "forward and backward", sample.calibration),
         ("correcting the routers", int(job.refits and bool(cut.experts)), "forward and backward", sample.calibration),
         ("the refit", REFIT_PASSES * (job.refits and not cut.experts), "forward", sample.calibration),
-        (
-            "checking the refit",
-            (1 + len(CORRECTION_SHARES) if cut.experts else 2) * job.refits,
-            "forward",
-            sample.trial,
-        ),
+        ("checking the refit", checks * job.refits, "forward", sample.trial),
         ("evaluating", 2, "forward", job.held_out),
     ]
     lines, total = [], 0
