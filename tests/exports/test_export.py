@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from cachepipe.models import saving
 from tests import tiny
 from tests.commands import run
+from tests.quantization.reference import MOE
 from tests.training.runs import before_step
 
 IDS = torch.arange(20, 40)[None]
@@ -171,13 +172,13 @@ def test_a_quantised_student_keeps_its_codes_in_both_folder_formats(quantize, bi
         ("llama", {"quantize": "int8"}, {"format": "gguf", "dtype": "q4_0"}, "a second time"),
         ("llama", {"quantize": "int4", "set": {"student.group_size": 16}}, {"format": "gguf"}, "groups of 16"),
         ("llama", {"quantize": "int4", "set": {"student.group_size": 16}}, {"format": "compressed-tensors"}, "Marlin"),
-        ("qwen3_moe", {"quantize": "int8"}, {"format": "compressed-tensors"}, "fused experts"),
+        ("gpt_oss", {"quantize": "int8"}, {"format": "compressed-tensors"}, "fused experts"),
         ("llama", {}, {"format": "compressed-tensors"}, "trained with --quantize"),
     ],
 )
 @pytest.mark.slow
 def test_a_format_that_cannot_hold_the_student_is_refused_before_step_1(kind, flags, export, message, job, saved):
-    job |= flags | {"student": saved(kind), "steps": 1}
+    job |= flags | {"student": saved(kind, **MOE.get(kind, {})), "steps": 1}
     assert message in run("train", code=2, **job | {"set": job.get("set", {}) | {"export": export}}).err
     assert not job["out"].exists()
     run("train", **job)

@@ -35,7 +35,7 @@ def held_out_kl(job, folder):
     ("kind", "way", "expected"),
     [
         ("falcon", "QAT", "refused"),
-        ("mamba", "QAT", "refused"),
+        ("mamba", "QAT", "ok"),
         ("minicpm3", "--keep-layers", "refused"),
         ("diffllama", "--keep-layers", "refused"),
         ("zamba2", "--keep-layers", "refused"),

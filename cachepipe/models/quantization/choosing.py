@@ -84,10 +84,11 @@ def describe_schemes(model: Model, schemes: Mapping[str, Scheme]) -> str:
 
 
 def unsupported_share(model: Model) -> float:
-    """Return the fraction of the blocks' matrix weights that no scheme can quantise."""
+    """Return the fraction of the blocks' matrix weights, without the routers', that no scheme can quantise."""
     layers = [*linear_layers(model).values(), *fused_experts(model).values()]
     supported = {weight for layer in layers for weight in layer.parameters()}
-    matrices = [weight for weight in blocks(model).parameters() if weight.ndim > 1]
+    named = blocks(model).named_parameters(blocks_name(model))
+    matrices = [each for name, each in named if each.ndim > 1 and not _is_router(model, name.rpartition(".")[0])]
     return sum(each.numel() for each in matrices if each not in supported) / sum(each.numel() for each in matrices)
 
 
