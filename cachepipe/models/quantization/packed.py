@@ -5,20 +5,20 @@ it, cachepipe loads the folder itself. transformers runs 4-bit floats only in bf
 experts, and misreads some packed experts.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file
 
-from cachepipe.config.schemes import SCHEMES, Scheme
+from cachepipe.config.schemes import SCHEMES, Scheme, SchemeName
 from cachepipe.errors import InputError
 from cachepipe.models.lazy import lazy_tensor, read
 from cachepipe.models.quantization.layers import add_rounding_, roundings
@@ -28,7 +28,6 @@ from cachepipe.models.weight_files import find_weight_files, open_weights
 LAYERS_FILE = "quantized_layers.json"
 # Holds the codes of experts that the model's own files have as floats. Loaders would read any *.safetensors.
 EXPERTS_FILE = "expert_codes.tensors"
-_FORMAT = 1
 _INPUT_SCALE = "input_global_scale"
 _SUFFIXES = ("weight", "weight_packed", "weight_scale", "weight_shape", "weight_global_scale", _INPUT_SCALE)
 
@@ -92,11 +91,10 @@ def packed_tensors(matrix: Matrix, layers: Sequence[str], dtype: torch.dtype) ->
     return tensors
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(BaseModel):
     """One parameter in `quantized_layers.json`."""
 
-    scheme: str
+    scheme: SchemeName
     group_size: int | None
     rounds_inputs: bool
     shape: list[int]
@@ -109,15 +107,24 @@ class _Entry:
         return [[layer.format(expert) for layer in self.layers] for expert in range(experts)]
 
 
+class _LayersFile(BaseModel):
+    format: Literal[1]
+    parameters: dict[str, _Entry]
+
+
 def write_layers_file(folder: Path, matrices: Mapping[str, Matrix], layers: Mapping[str, list[str]]) -> None:
-    entries = {}
-    for name, each in matrices.items():
-        scheme = each.scheme
-        entry = _Entry(
-            scheme.name, scheme.group_size, scheme.rounds_inputs, [*each.shape], each.is_transposed, layers[name]
+    entries = {
+        name: _Entry(
+            scheme=each.scheme.name,
+            group_size=each.scheme.group_size,
+            rounds_inputs=each.scheme.rounds_inputs,
+            shape=[*each.shape],
+            is_transposed=each.is_transposed,
+            layers=layers[name],
         )
-        entries[name] = asdict(entry)
-    (folder / LAYERS_FILE).write_text(json.dumps({"format": _FORMAT, "parameters": entries}) + "\n")
+        for name, each in matrices.items()
+    }
+    (folder / LAYERS_FILE).write_text(_LayersFile(format=1, parameters=entries).model_dump_json() + "\n")
 
 
 class PackedFolder:
@@ -125,10 +132,13 @@ class PackedFolder:
 
     def __init__(self, location: str, revision: str | None = None) -> None:
         find = partial(cached_file, location, revision=revision, _raise_exceptions_for_missing_entries=False)
-        record = json.loads(Path(str(find(LAYERS_FILE))).read_bytes())
-        if record["format"] != _FORMAT:
-            raise InputError(f"{location} was quantised by a later release. Upgrade cachepipe.")
-        self._entries = {name: _Entry(**entry) for name, entry in record["parameters"].items()}
+        try:
+            self._entries = _LayersFile.model_validate_json(Path(str(find(LAYERS_FILE))).read_bytes()).parameters
+        except ValidationError:
+            raise InputError(
+                f"The {LAYERS_FILE} of {location} is damaged, or from a later release.",
+                "Copy it again, or upgrade cachepipe.",
+            ) from None
         files = [*find_weight_files(location, revision), *map(Path, filter(None, [find(EXPERTS_FILE)]))]
         self._tensors = {name: tensor for path in files for name, tensor in open_weights(path).items()}
         for layer in self._stored_layers():
