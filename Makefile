@@ -40,7 +40,7 @@ test-quick: $(VENV)/.dev ## Run the short tests, which need only tiny models and
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-engines: $(VENV)/.dev $(ENGINES) ## Install llama.cpp and vLLM, and test teachers and exports in them. Needs micromamba and g++
-	CACHEPIPE_TEST_ENGINES=$(CURDIR)/.venv-engines $(BIN)/pytest -n 2 --dist loadfile tests/engines
+	CACHEPIPE_TEST_ENGINES=$(CURDIR)/.venv-engines $(BIN)/pytest -n 3 --dist loadfile tests/engines
 
 lint: $(VENV)/.dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
