@@ -195,8 +195,9 @@ class Trainer:
             documents = self.dist.on_main(lambda: beginnings(self.loader.training_documents(), tokens))
             self.objective.calibrate(documents, self.job.recipe.train.micro_batch_tokens or tokens)
             reshard(self.objective)
-            for measured in self.objective.fixed_state().values():  # GPUs need not agree to the last bit
-                measured.copy_(self.dist.on_main(measured.cpu))
+            measured = self.objective.fixed_state()  # all ranks take rank 0's, as GPUs need not agree to the last bit
+            for name, value in self.dist.on_main(lambda: {key: each.cpu() for key, each in measured.items()}).items():
+                measured[name].copy_(value)
 
     def batches(self) -> Iterator[tuple[Batch, float]]:
         """Yield each remaining batch, with the seconds spent waiting for it. It ends on all ranks together."""
