@@ -13,7 +13,7 @@ from torch import Tensor
 from cachepipe.config.schemes import Scheme
 from cachepipe.models.lazy import lazy_copy
 from cachepipe.models.loading import Model
-from cachepipe.models.quantization.layers import INPUT_SCALE
+from cachepipe.models.quantization.layers import without_input_scales
 from cachepipe.models.quantization.packed import LAYERS_FILE, Matrix, PackedFolder
 from cachepipe.models.quantization.rounding import Codes
 from cachepipe.models.quantization.saving import save_for_transformers, save_packed
@@ -37,7 +37,7 @@ def write_quantized(model: Model, matrices: Mapping[str, Matrix], dtype: str, fo
     """Write a QAT student with its trained codes, and its other floats in `dtype`. If `packed`, so are its experts."""
     config = copy.deepcopy(model.config)
     del config.quantization_config
-    state = {name: weight for name, weight in model.state_dict().items() if INPUT_SCALE not in name}
+    state = without_input_scales(model.state_dict())
     weights = {name: matrices[name].weight() if name in matrices else lazy_copy(each) for name, each in state.items()}
     plain = rebuild(model, config, weights)
     convert_weights_(plain, DTYPES[dtype])

@@ -19,7 +19,14 @@ from cachepipe.kernels.blocks import TracedOps
 from cachepipe.models import attention
 from cachepipe.models.failures import UNSUPPORTED_INPUT_ERRORS
 from cachepipe.models.fused_blocks import FusedBlocks
-from cachepipe.models.introspection import block_input, blocks, config_setting, lm_head_layer, text_config
+from cachepipe.models.introspection import (
+    EXPERT_COUNT_KEYS,
+    block_input,
+    blocks,
+    config_setting,
+    lm_head_layer,
+    text_config,
+)
 from cachepipe.models.lazy import replace_weights
 from cachepipe.models.loading import Model
 from cachepipe.models.packing import Packing
@@ -212,7 +219,7 @@ def _matrices(model: Model) -> list[tuple[Tensor, float]]:
     """List the matrices in the blocks, each with the fraction that one token uses, which is below 1 for experts."""
     config = text_config(model)
     chosen = config_setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-    experts = config_setting(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    experts = config_setting(config, *EXPERT_COUNT_KEYS)
     share = chosen / experts if isinstance(chosen, int) and isinstance(experts, int) and experts else 1.0
     return [
         (weight, share if ".experts." in f".{name}" or (weight.ndim == 3 and len(weight) == experts) else 1.0)

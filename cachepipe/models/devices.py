@@ -48,3 +48,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(text in str(error) for text in ("allocate memory", "out of memory"))
     )
+
+
+def forward_name(module: torch.nn.Module) -> str:
+    """Return the attribute that holds a module's own `forward`. accelerate's wrapper moves weights, and must stay."""
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"

@@ -19,6 +19,7 @@ from cachepipe.errors import first_line
 from cachepipe.kernels import guard
 from cachepipe.kernels.blocks import FALLBACK, Activation, BlockOps, liger_works
 from cachepipe.models.comparing import TOLERANCES, logit_error
+from cachepipe.models.devices import forward_name
 from cachepipe.models.failures import UNSUPPORTED_INPUT_ERRORS
 from cachepipe.models.loading import Model
 
@@ -48,7 +49,7 @@ class FusedBlocks:
                 for module in model.modules():
                     if forward := find(module, ops):
                         self.counts[kind] += 1
-                        self._swaps.append(_Swap(module, _forward_name(module), forward))
+                        self._swaps.append(_Swap(module, forward_name(module), forward))
         if self.counts["norms"] and dtype != torch.float32:  # autocast would make any other norm return fp32
             self._swaps += _half_precision_swaps(model, dtype)
 
@@ -91,11 +92,6 @@ def switch_on_checked(
     return works
 
 
-def _forward_name(module: nn.Module) -> str:
-    """Return the attribute to replace. accelerate wraps `forward` to move weights, and its wrapper must stay."""
-    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
-
-
 def _half_precision_swaps(model: Model, dtype: torch.dtype) -> Iterator[_Swap]:
     """Yield swaps that keep the residual stream in `dtype`.
 
@@ -103,7 +99,7 @@ def _half_precision_swaps(model: Model, dtype: torch.dtype) -> Iterator[_Swap]:
     """
     embeddings = model.get_input_embeddings()
     if embeddings.weight.dtype == torch.float32:
-        own = getattr(embeddings, name := _forward_name(embeddings))
+        own = getattr(embeddings, name := forward_name(embeddings))
         yield _Swap(embeddings, name, lambda *args, **kwargs: own(*args, **kwargs).to(dtype))
 
     # peft would cast an adapter's input to fp32, only for autocast to cast it back.
@@ -163,7 +159,7 @@ def _fused_rope(module: nn.Module, ops: BlockOps) -> Callable[..., Any] | None:
     function = inspect.unwrap(type(module).forward)
     if _ROPE not in getattr(getattr(function, "__code__", None), "co_names", ()):
         return None
-    namespace, own_forward = function.__globals__, getattr(module, _forward_name(module))
+    namespace, own_forward = function.__globals__, getattr(module, forward_name(module))
     if not ((own_rope := namespace.get(_ROPE)) and _rotates_as_llama(own_rope, 16)):
         return None
     may_be_partial = _rotates_as_llama(own_rope, 8)

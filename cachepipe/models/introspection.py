@@ -13,6 +13,7 @@ from cachepipe.errors import InputError
 from cachepipe.models.loading import Model, ModelSource
 
 log = logging.getLogger(__name__)
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")  # in configs
 
 
 def text_config(model: Model) -> Any:

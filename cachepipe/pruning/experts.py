@@ -21,8 +21,6 @@ import torch
 from torch import Tensor
 
 from cachepipe.core.tensors import move
-from cachepipe.losses.chunked import Term
-from cachepipe.losses.fused import fused_loss
 from cachepipe.models.introspection import blocks, fused_experts
 from cachepipe.models.transforms.experts import Routing, block_experts, expert_dimensions, keep_experts
 from cachepipe.pruning.gates import Gates, backward_on_drawn_tokens
@@ -126,15 +124,13 @@ def correct_routers_(pruned: Runner, sample: TrainingSample) -> float:
 
 def _distil_(runner: Runner, weights: Sequence[Tensor], excerpts: Sequence[Excerpt]) -> None:
     """Train these weights for one pass, with Adam and a linear decay."""
-    steps = math.ceil(count_tokens(excerpts) / runner.options.batch_tokens)
+    total, done = count_tokens(excerpts), 0
+    steps = math.ceil(total / runner.options.batch_tokens)
     peaks = [_RELATIVE_LR / math.sqrt(steps) * float(each.square().mean().sqrt()) for each in weights]
     optimizer = torch.optim.Adam([{"params": [each.requires_grad_()]} for each in weights])
-    total, done = count_tokens(excerpts), 0
     with runner.recomputing():
         for batch in runner.batches(excerpts):
-            with runner.autocast():
-                loss = fused_loss(runner.final_states(batch), runner.backbone.lm_head(), [Term(runner.targets(batch))])
-            loss[0].backward()
+            runner.summed_loss(batch).backward()
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = peak * (1 - done / total)
             optimizer.step()

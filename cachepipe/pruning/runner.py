@@ -158,11 +158,15 @@ class Runner:
             return Targets.cat(stored)
         return move(torch.cat([each.input_ids[each.positions + 1] for each in batch]), device)
 
+    def summed_loss(self, batch: Sequence[Excerpt]) -> Tensor:
+        """Return the sum, over a batch's loss tokens, of what `mean_loss` averages."""
+        with self.autocast():
+            return fused_loss(self.final_states(batch), self.backbone.lm_head(), [Term(self.targets(batch))])[0]
+
     @torch.no_grad()
     def mean_loss(self, excerpts: Sequence[Excerpt]) -> float:
         """Return the forward KL per token or, where the cache holds tokens only, the cross-entropy."""
         total = torch.zeros((), dtype=torch.float64, device=self.options.device)
         for batch in self.batches(excerpts):
-            with self.autocast():
-                total += fused_loss(self.final_states(batch), self.backbone.lm_head(), [Term(self.targets(batch))])[0]
+            total += self.summed_loss(batch)
         return total.item() / sum(len(each.positions) for each in excerpts)

@@ -14,7 +14,7 @@ from torch import Tensor
 from cachepipe.errors import first_line
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.quantization.choosing import choose_schemes
-from cachepipe.models.quantization.layers import INPUT_SCALE
+from cachepipe.models.quantization.layers import without_input_scales
 from cachepipe.models.quantization.saving import save_for_transformers, trained_matrices
 from cachepipe.models.saving import (
     BadExportError,
@@ -96,9 +96,7 @@ def _write_model(
         part.dtype = torch.float32
     try:
         widened = {name: weight.float() if weight.is_floating_point() else weight for name, weight in weights.items()}
-        model = rebuild(
-            student.model, config, {name: each for name, each in widened.items() if INPUT_SCALE not in name}
-        )
+        model = rebuild(student.model, config, without_input_scales(widened))
         if dtype != torch.float32:
             convert_weights_(model, dtype)
         if spec.settings.quantize:

@@ -20,6 +20,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from cachepipe.config.schemes import Scheme
 from cachepipe.core.tensors import autocast_dtype
+from cachepipe.models.devices import forward_name
 from cachepipe.models.quantization.rounding import Codes, global_scale_for, largest_magnitude, quantize
 
 _SUFFIX = "_rounding"
@@ -125,9 +126,7 @@ def add_rounding_(model: nn.Module, schemes: Mapping[str, Scheme], *, rounds_wei
         is_transposed = getattr(layer, "is_transposed", False)
         rounding = Rounding(scheme, fused, is_transposed=is_transposed, rounds_weight=rounds_weights)
         layer.add_module(parameter + _SUFFIX, rounding)
-        # accelerate wraps `forward` to move offloaded weights, and its wrapper must stay.
-        forward = "_old_forward" if hasattr(layer, "_old_forward") else "forward"
-        vars(layer)[forward] = partial(_linear if is_linear else _experts, layer)
+        vars(layer)[forward_name(layer)] = partial(_linear if is_linear else _experts, layer)
 
 
 def _linear(layer: Any, inputs: Tensor) -> Tensor:
@@ -154,6 +153,11 @@ def roundings(model: nn.Module) -> dict[str, Rounding]:
 def input_scales(model: nn.Module) -> dict[str, Tensor]:
     """Return the calibrated scales, by their names in the state dict."""
     return {name: scale for name, scale in model.named_buffers() if name.endswith(INPUT_SCALE)}
+
+
+def without_input_scales(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the part of a state dict that the plain model has."""
+    return {name: tensor for name, tensor in state.items() if not name.endswith(INPUT_SCALE)}
 
 
 @contextmanager

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from cachepipe.errors import InputError
 from cachepipe.models.hub_kernels import no_new_kernels
-from cachepipe.models.introspection import blocks_name, config_setting, fused_experts, text_config
+from cachepipe.models.introspection import EXPERT_COUNT_KEYS, blocks_name, config_setting, fused_experts, text_config
 from cachepipe.models.loading import Model
 from cachepipe.models.transforms.surgery import rebuild
 
-_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _CHOSEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 
 
@@ -31,7 +30,7 @@ class Routing:
     def of(cls, model: Model) -> "Routing | None":
         """Return None unless the model has fused experts, the same number in every block that has any."""
         config, counts = text_config(model), {len(layer.down_proj) for layer in fused_experts(model).values()}
-        if counts != {config_setting(config, *_COUNT_KEYS)}:
+        if counts != {config_setting(config, *EXPERT_COUNT_KEYS)}:
             return None
         groups = config_setting(config, "n_group", "num_expert_group", "num_expert_groups") or 1
         per_token = config_setting(config, *_CHOSEN_KEYS) or 1
@@ -45,15 +44,20 @@ class Routing:
 
 def block_experts(model: Model) -> dict[int, Any]:
     """Map the index of each block that has fused experts to those."""
-    start = len(blocks_name(model)) + 1
-    return {int(name[start:].partition(".")[0]): layer for name, layer in fused_experts(model).items()}
+    prefix = blocks_name(model)
+    return {_block_index(name, prefix): layer for name, layer in fused_experts(model).items()}
+
+
+def _block_index(name: str, prefix: str) -> int:
+    """Return the block of a module or tensor. `prefix` is the model's `blocks_name`."""
+    return int(name.removeprefix(f"{prefix}.").partition(".")[0])
 
 
 def with_expert_count(config: Any, count: int) -> Any:
     """Return the config of a model that has this many experts in each block."""
     config = copy.deepcopy(config)
     text = config.get_text_config(decoder=True)
-    for key in _COUNT_KEYS:
+    for key in EXPERT_COUNT_KEYS:
         if config_setting(text, key):
             setattr(text, key, count)
     return config
@@ -92,9 +96,9 @@ def keep_experts(model: Model, kept: Sequence[Sequence[int]], *, routers_only: b
     count, weights = max(map(len, kept)), dict[str, Tensor](model.state_dict())
     if not count:
         raise InputError("None of the blocks that stay has experts. Raise --layers, or leave out --experts.")
-    shared = fused_experts(model) if routers_only else {}
+    shared, prefix = fused_experts(model) if routers_only else {}, blocks_name(model)
     for name, dimension in expert_dimensions(model, count).items():
-        block = int(name.removeprefix(f"{blocks_name(model)}.").partition(".")[0])
+        block = _block_index(name, prefix)
         if name.rpartition(".")[0] in shared:
             weights[name] = weights[name].narrow(dimension, 0, count)  # only a placeholder
         else:
