@@ -53,10 +53,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _RECORD = re.compile(r"plan\.json|manifest\.json|assets/index\.json|commits/(end|[0-9]{8})\.json")
 _SHARD = re.compile(r"shards/([0-9]{8})-.*")
+_IMAGE = re.compile(r"images/[0-9a-f]{2}/[0-9a-f]{32}")
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _REQUEST_SECONDS = 10  # for a client to send a request's headers
 _SHUTDOWN_SECONDS = 5  # for responses to finish when the server is closed
-_STATUS_FIELDS = {"complete", "units", "committed_units", *Counts().summary()}
+_STATUS_FIELDS = {"complete", "units", "committed_units", *Counts().summary(), "images", "image_bytes"}
 
 
 def start_server(manifest: str, storage: StorageSettings, options: ServeOptions) -> Server:
@@ -278,13 +279,16 @@ class _View:
         return findings.summary().model_copy(update={"ok": None, "complete": complete})
 
     def file(self, name: str) -> Response:
-        """Respond with a record, or with a file that a record lists. Any other name gets a 404."""
+        """Respond with a record, an image, or a file that a record lists. Any other name gets a 404."""
         listed = self._listed(name)
-        if (listed or _RECORD.fullmatch(name)) and self.store.size(name) is not None:
+        is_image = self.ledger.plan.identity.has_images and _IMAGE.fullmatch(name)  # only a commit tells its name
+        if (listed or is_image or _RECORD.fullmatch(name)) and self.store.size(name) is not None:
             if isinstance(self.store, LocalStore):
                 return FileResponse(self.store.path(name), media_type="application/octet-stream")
             if listed is None:
-                return Response(self.store.read(name), media_type="application/json")
+                return Response(
+                    self.store.read(name), media_type=f"application/{'octet-stream' if is_image else 'json'}"
+                )
             with checked_path(self.store, listed) as path:
                 return FileResponse(path, media_type="application/octet-stream")
         return PlainTextResponse("The cache has no such file.", 404)

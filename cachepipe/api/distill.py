@@ -37,7 +37,10 @@ _RENDERING = ("data.chat_template", "data.template_kwargs", "data.max_length")
 _CONTEXT = ("data.teacher_context_field", "data.teacher_only_system")
 _FILTERS = ("data.min_loss_tokens", "data.when_too_long")
 _ANY_LOSS = ("temperature", "skip_first", "hidden", "hidden_loss", "hidden_weight")
-_LOADING = ("dtype", "attention", "layout", "share_prefixes", "trust_remote_code", "hub_kernels", "devices")
+_LOADING = (
+    *("dtype", "attention", "layout", "share_prefixes", "processor_kwargs"),
+    *("trust_remote_code", "hub_kernels", "devices"),
+)
 
 
 def run_distill(job: DistillJob) -> DistillResult:
@@ -208,6 +211,7 @@ def _cache(job: DistillJob, replies: str | None) -> CacheResult:
         else:
             settings |= {f"teacher.{key}": getattr(student, key) for key in ("model", "revision", "tokenizer")}
             settings |= {"teacher.trust_remote_code": student.trust_remote_code} | job.settings("cache")
+            settings |= {"teacher.processor_kwargs": student.processor_kwargs} if student.processor_kwargs else {}
             cache = build_cache(out=out, tokens_only=True, settings=settings)
     if "retokenize" not in job.steps:
         return cache

@@ -15,6 +15,7 @@ from cachepipe.data import Renderer, Row, choose_split, open_corpus, read_teache
 from cachepipe.errors import InputError
 from cachepipe.exports.before_training import require_exportable
 from cachepipe.models.loading import ModelSource, teacher_source
+from cachepipe.models.processor import Processor
 from cachepipe.models.vocabulary import id_range
 from cachepipe.producers.teacher.base import TokensOnly
 from cachepipe.producers.teacher.transformers_teacher import TransformersTeacher
@@ -25,10 +26,11 @@ from cachepipe.runtime.output import local_paths
 from cachepipe.runtime.processes import torchrun_launch
 from cachepipe.sampling.constraints import read_rule
 from cachepipe.student.answers.in_training import check_judging
-from cachepipe.student.answers.overlap import prompt_keys
+from cachepipe.student.answers.overlap import prompt_key
 from cachepipe.student.answers.prompts import field_of, prompts_from_data
 from cachepipe.student.answers.replies import ReplyReader
 from cachepipe.student.build import require_plain_weights, student_source
+from cachepipe.student.calibration import refuse_calibration_with_images
 from cachepipe.student.loss_spec import refuse_loose_bounds, resolve_loss
 from cachepipe.student.tokenizer import check_vocabulary
 
@@ -108,11 +110,14 @@ def plan_job(recipe: Recipe) -> DistillJob:
 
     corpus = open_corpus(recipe.data, recipe.storage, outputs=local_paths(folder), keeps_others=True)
     rows, (splitter, data) = corpus.sample(_SAMPLED_ROWS), choose_split(corpus, recipe.data, None)
-    reader = ReplyReader(tokenizer, Renderer(tokenizer, reading))
+    if corpus.has_images:
+        _check_images(recipe, student, prunes=prunes, retokenizes=retokenizes)
+    processor = Processor.of(student, tokenizer) if corpus.has_images else None
+    reader = ReplyReader(tokenizer, Renderer(tokenizer, reading, processor))
     own = [each for each in map(reader.renderer.prompt, rows) if isinstance(each, Tokenized)]
     if not own:
         raise InputError("The data has no prompts. distill needs chats, or rows with a `prompt`.")
-    views = map(teacher_renderer(recipe, teacher.tokenizer(), None).prompt, rows[:_MEASURED_ROWS]) if teacher else ()
+    views = map(_teacher_renderer(recipe, teacher, bool(processor)).prompt, rows[:_MEASURED_ROWS]) if teacher else ()
     of_teacher = [len(each.for_teacher.input_ids) for each in views if isinstance(each, Tokenized)]
     splits = {splitter(row.content) for row in rows}
     if "train" not in splits:
@@ -134,7 +139,8 @@ def plan_job(recipe: Recipe) -> DistillJob:
         "train": True,
         **{f"on-policy {number}": True for number in range(1, recipe.distill.on_policy + 1)},
         **dict.fromkeys(("export", "eval"), True),
-        "bench": recipe.distill.timing and not recipe.student.quantize,  # transformers would only imitate its kernels
+        # transformers would only imitate a quantised student's kernels, and `bench` takes no images.
+        "bench": recipe.distill.timing and not (recipe.student.quantize or processor),
     }
     plan = DistillPlan(
         dry_run=True,
@@ -148,6 +154,24 @@ def plan_job(recipe: Recipe) -> DistillJob:
         student_parameters=student.meta_model.num_parameters(),
     )
     return DistillJob(recipe, folder, plan, reading.chat_template, test_rows)
+
+
+def _teacher_renderer(recipe: Recipe, teacher: ModelSource, has_images: bool) -> Renderer:
+    tokenizer = teacher.tokenizer()
+    return teacher_renderer(recipe, tokenizer, None, processor=Processor.of(teacher, tokenizer) if has_images else None)
+
+
+def _check_images(recipe: Recipe, student: ModelSource, *, prunes: bool, retokenizes: bool) -> None:
+    """Refuse the steps that take no images."""
+    _ = student.with_images(True).meta_model
+    refuse_calibration_with_images(recipe.student)
+    if prunes:
+        raise InputError("The data has images, which `prune` does not support.", "Use --keep-layers.")
+    if retokenizes:
+        raise InputError(
+            "With images, the teacher's logits need a student that has its tokenizer.",
+            "For its replies alone, run `sample`, and give the file to `distill --keep-replies` without --teacher.",
+        )
 
 
 def _check_settings(recipe: Recipe) -> None:
@@ -205,13 +229,13 @@ def _check_test(recipe: Recipe, reader: ReplyReader, training: list[Tokenized]) 
     """
     settings, most = recipe.answers, recipe.answers.prompts or JUDGED_PROMPTS
     judged = prompts_from_data(recipe, reader, "eval", most)
-    prompts, (input_ids,) = judged.rendered([(reader.renderer, None)])
+    prompts, (inputs,) = judged.rendered([(reader.renderer, None)])
     if not (
         recipe.teacher.model or settings.gold_field or settings.scorer or any(each.teacher for each in prompts.items)
     ):
         raise InputError("The prompts of --test have no replies to compare with.", "Give --gold-field or --scorer.")
-    tested = {prompt_keys(reader.tokenizer, ids)[0] for ids in input_ids}
-    if 2 * sum(prompt_keys(reader.tokenizer, each.input_ids)[0] in tested for each in training) > len(training):
+    tested = {prompt_key(reader.tokenizer, each) for each in inputs}
+    if 2 * sum(prompt_key(reader.tokenizer, each) in tested for each in training) > len(training):
         raise InputError("Most prompts of --data are in --test too, and would not be learned.", "Give another --test.")
     return [each.row for each in judged.items] if judged.other_split else []
 

@@ -12,7 +12,7 @@ from cachepipe.api.calls import calling
 from cachepipe.api.functions import train
 from cachepipe.config import commands
 from cachepipe.config.recipe import Recipe
-from cachepipe.data import Chat, Row, Tokens, chat_fields, open_corpus
+from cachepipe.data import Chat, Row, Tokens, chat_fields, image_fields, open_corpus
 from cachepipe.errors import InputError
 from cachepipe.results.training import TrainResult
 from cachepipe.runtime.durable import replace_text
@@ -20,7 +20,7 @@ from cachepipe.runtime.local_output import read_record, write_record
 from cachepipe.sampling.lines import fields_of_row
 from cachepipe.sampling.sample import SampleOutput
 from cachepipe.student.answers.in_training import AnswerTest
-from cachepipe.student.answers.overlap import keys_in_training, prompt_keys
+from cachepipe.student.answers.overlap import keys_in_training, prompt_key
 from cachepipe.student.train import prepare
 from cachepipe.training.job import TrainJob
 from cachepipe.training.run_folder.folder import RUN, read_run
@@ -45,7 +45,7 @@ def train_once(keywords: dict[str, Any], *, has_test: bool) -> Trained:
         job = prepare(call.recipe)
         test, began = job.trainee.judge_answers, read_run(run).identity.get("answers")
         assert isinstance(test, AnswerTest)
-        keys = [prompt_keys(test.tokenizer, ids)[0] for ids in test.input_ids]
+        keys = [prompt_key(test.tokenizer, each) for each in test.inputs]
         if began == test.identity():
             write_record(run / _LEFT_OUT_FILE, {"keys": keys})
         elif began and not (began["best"] or call.recipe.answers.best):  # or else the judging chose `best/`
@@ -80,6 +80,7 @@ def write_prompts(rows: Sequence[Row], path: Path, context_field: str | None) ->
         else:
             assert isinstance(content, Tokens)
             fields = {"input_ids": content.input_ids.tolist(), "loss_mask": content.loss_mask.astype(int).tolist()}
+            fields |= image_fields(content.images)
         return json.dumps(fields | {"origin": row.location} | fields_of_row(row, context_field), default=str) + "\n"
 
     replace_text(path, "".join(map(line, rows)))

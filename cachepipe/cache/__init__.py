@@ -7,6 +7,7 @@ part of the cache all at once, when the unit's commit record is created. docs/fo
     store/           a cache's files in a folder or at a URL; mirror.py keeps local copies of remote files
     writing/         plans a cache, and encodes and commits its units
     locate.py        finds a cache by name, and returns its `Ledger` (ledger.py), which reads the records
+    images.py        stores and checks the images that documents have
     reader.py        decodes documents from shards (shard.py); lookup.py finds them by their tokens
     assets.py        the tokenizer and the teacher's weights, which are stored once per cache
     verify.py        finds damage, which repair.py removes; audit.py detects shifted targets

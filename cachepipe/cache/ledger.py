@@ -19,6 +19,7 @@ from cachepipe.cache.format.records import (
     dump_record,
     load_record,
 )
+from cachepipe.cache.images import ImageTally
 from cachepipe.cache.mirror import check_size
 from cachepipe.cache.row_warnings import cure_of, unread_text
 from cachepipe.cache.store.base import HTTP, Store
@@ -157,24 +158,30 @@ class Ledger:
                 advice,
             )
 
+    def refuse_images(self, reader: str, advice: str = "Use a cache of text alone.") -> None:
+        """Refuse a `reader` that takes only tokens. A model would read an image's placeholders, and not complain."""
+        if self.plan.identity.has_images:
+            raise InputError(f"{self.store.location} has images, which {reader} does not support.", advice)
+
     def finish(self) -> "Ledger":
         """Check that every unit and file is present, write the manifest, and return the finished cache's ledger."""
         units = self.units()
         assert units is not None
         unit_documents = []
-        sizes = {name: file.size for name, file in self.store.listing("shards").items()}
+        folders, images = ["shards", *["images"] * self.plan.identity.has_images], ImageTally()
+        sizes = {name: file.size for folder in folders for name, file in self.store.listing(folder).items()}
 
         def counts() -> Iterator[Counts]:
             for unit, commit in enumerate(map_ahead(self.find_commit, range(units), self.store.threads)):
                 if commit is None:
                     raise CachepipeError(f"Unit {unit} of {self.store.location} is not committed. Run again.")
-                for file in commit.files():
+                for file in (*commit.files(), *commit.images):
                     if sizes.get(file.name) != file.size:  # the listing may be older than the commit
                         check_size(self.store.size(file.name), file, self.store)
                 unit_documents.append(commit.counts.documents)
-                yield commit.counts
+                yield images.add(commit)
 
-        total = Counts.total(counts())
+        total = images.correct(Counts.total(counts()))
         if not total.documents:
             problem = str(nothing_kept(total.rows, total.dropped, total.unread))
             raise InputError(problem, f"Delete {self.store.location} before you try other settings.")

@@ -42,9 +42,11 @@ class DocumentIndex:
         return cls(ledger, folder / json_checksum([socket.gethostname(), user]) / f"{name}.sqlite")
 
     def find(self, documents: Sequence[Tokenized]) -> list[Place | None]:
-        """For each document, return the likely place of one with the same tokens, mask and teacher's view, or None."""
+        """For each document, return the likely place of one with the same tokens, mask, images and view, or None."""
         self._build()
-        keys = [_key(content_hash(each.input_ids, each.loss_mask), each.teacher_view) for each in documents]
+        keys = [
+            _key(content_hash(each.input_ids, each.loss_mask, each.images), each.teacher_view) for each in documents
+        ]
         with self._connect(f"{self.path.as_uri()}?immutable=1") as database:
             query = "SELECT unit, number FROM places WHERE key = ? LIMIT 1"
             return [database.execute(query, (key,)).fetchone() for key in keys]
@@ -96,5 +98,5 @@ class DocumentIndex:
 
 def _key(own_hash: int, view: Tokenized | None) -> int:
     """Combine the hashes of a document and of what its teacher read, as a signed 64-bit number."""
-    view_hash = content_hash(view.input_ids, view.loss_mask) if view else 0
+    view_hash = content_hash(view.input_ids, view.loss_mask, view.images) if view else 0
     return (own_hash + 3 * view_hash) % 2**64 - 2**63

@@ -10,8 +10,8 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from itertools import accumulate, count, pairwise, repeat
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, count, pairwise, repeat, zip_longest
 from typing import Any, NamedTuple, SupportsIndex, overload
 
 import numpy as np
@@ -25,13 +25,16 @@ from cachepipe.cache.format.packing import sums_of_runs
 from cachepipe.cache.format.records import COMPACT_BITS, Commit, Counts, damaged
 from cachepipe.cache.format.states import StoredStates, StoredTargets
 from cachepipe.cache.format.table import EncodedDocument, content_hash
-from cachepipe.cache.format.token_cells import TokenCell, decode_policy
+from cachepipe.cache.format.token_cells import StoredImage, TokenCell, decode_policy
+from cachepipe.cache.images import read_image
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.locate import open_ledger
 from cachepipe.cache.shard import Reading, Shard
 from cachepipe.cache.sharing import local_teacher
+from cachepipe.cache.store.base import Store
 from cachepipe.config.storage import StorageSettings
 from cachepipe.core.documents import Document, Policy, Split, Tokenized
+from cachepipe.core.images import Image, ImageSpan, Spans, check_spans
 from cachepipe.core.targets import ExactTargets, LMHead, SparseTargets
 from cachepipe.results.caching import CacheResult
 from cachepipe.runtime.background import map_ahead
@@ -55,6 +58,14 @@ class Packed:
     targets: SparseTargets | StoredTargets | None
     hidden: dict[str, StoredStates]  # layer -> [T, H]
     policy: Policy | None = None  # of all loss tokens, if one student sampled them
+    images: Sequence[Spans] = ()  # each document's, if the cache has images
+
+    def documents(self, lengths: Sequence[int]) -> list[Tokenized]:
+        """Return views of the documents, which have these lengths. Their splits are not known here."""
+        ends = np.cumsum(lengths)[:-1]
+        columns = np.split(self.input_ids.numpy(), ends), np.split(self.loss_mask.numpy(), ends), self.sources
+        rows = zip_longest(*columns, self.images)
+        return [Tokenized(ids, mask, "train", source, images=images or ()) for ids, mask, source, images in rows]
 
 
 class Entry(NamedTuple):
@@ -77,14 +88,26 @@ class Entry(NamedTuple):
         if isinstance(targets, ExactTargets):
             targets = replace(targets, states=targets.states.float())
         hidden = {layer: stored.decode(_CPU).float() for layer, stored in packed.hidden.items()}
-        source, view = packed.sources[0], self.teacher_view()
-        return Document(packed.input_ids, packed.loss_mask, self.split, source, targets, hidden, view, packed.policy)
+        beside = self.teacher_view(), packed.policy, next(iter(packed.images), ())
+        return Document(packed.input_ids, packed.loss_mask, self.split, packed.sources[0], targets, hidden, *beside)
 
     def tokenized(self) -> Tokenized:
         """Decode only the document's tokens and loss mask."""
         packed = load_packed([self], (), with_targets=False)
         input_ids, loss_mask = packed.input_ids.numpy(), packed.loss_mask.numpy()
-        return Tokenized(input_ids, loss_mask, self.split, packed.sources[0], self.teacher_view(), policy=packed.policy)
+        beside = self.teacher_view(), None, packed.policy, next(iter(packed.images), ())
+        return Tokenized(input_ids, loss_mask, self.split, packed.sources[0], *beside)
+
+    def images(self) -> Spans:
+        """Return the document's images without decoding it. They are checked only when it is loaded."""
+        if not self.shard.identity.has_images:
+            return ()
+        with suppress(ValueError):
+            return self._spans(self.shard.table.cell("tokens", self.number))
+        return self.tokenized().images  # this names the damage
+
+    def _spans(self, cell: bytes) -> Spans:
+        return stored_spans(self.shard.store, TokenCell.split(cell, self.shard.identity).images)
 
     def teacher_view(self) -> Tokenized | None:
         """Decode what the teacher read, if that was more than the document. Training never needs it."""
@@ -92,7 +115,7 @@ class Entry(NamedTuple):
             return None
         encoded = self.shard.table.document(self.number)
         try:
-            own, frame, length, _ = TokenCell.split(encoded["tokens"], self.shard.identity)
+            own, frame, length, _, stored = TokenCell.split(encoded["tokens"], self.shard.identity)
             if not length:
                 return None
             input_ids, loss_mask = codec.decode_tokens([own, frame], [self.tokens, length])
@@ -101,9 +124,23 @@ class Entry(NamedTuple):
                 raise ValueError("the teacher's view learns other tokens")
             if input_ids.max() >= self.shard.identity.targets.vocab_size:
                 raise ValueError("the teacher's view does not match the vocabulary")
+            pairs = zip(stored_spans(self.shard.store, stored), stored, strict=True)
+            check_spans(
+                images := tuple(span.moved(each.view_start - each.start) for span, each in pairs), loss_mask[view]
+            )
         except ValueError as error:
             raise damaged(self.shard.url, f"has a bad document {self.number}: {error}") from None
-        return Tokenized(input_ids[view], loss_mask[view], self.split, encoded["source"])
+        return Tokenized(input_ids[view], loss_mask[view], self.split, encoded["source"], images=images)
+
+
+def stored_spans(store: Store, images: Sequence[StoredImage]) -> Spans:
+    """Return a document's spans. An image's file is read, and checked, only when its bytes are needed."""
+
+    def span(stored: StoredImage) -> ImageSpan:
+        read = partial(read_image, store, key := stored.key.hex(), stored.size)
+        return ImageSpan(Image(key, stored.size, stored.width, stored.height, read), stored.start, stored.stop)
+
+    return tuple(map(span, images))
 
 
 def entries_of(shards: Iterable[Shard]) -> list[Entry]:
@@ -139,9 +176,13 @@ def load_packed(
     threads = first.read_threads if len(entries) > 1 and (names or first.reading == "ranges") else 1
     encoded = list(map_ahead(read, range(len(entries)), threads))
     targets: SparseTargets | StoredTargets | None = None
-    policy = None
+    policy, images = None, list[Spans]()
     try:
         input_ids, loss_mask = decode_documents(entries, encoded)
+        if first.identity.has_images:
+            images = [entry._spans(each["tokens"]) for entry, each in zip(entries, encoded, strict=True)]
+            for spans, own in zip(images, loss_mask.split([entry.tokens for entry in entries]), strict=True):
+                check_spans(spans, own.numpy())
         if first.identity.has_policies:
             cells = [TokenCell.split(each["tokens"], first.identity) for each in encoded]
             policy = decode_policy(cells, [entry.loss_tokens for entry in entries])
@@ -157,11 +198,16 @@ def load_packed(
     if "targets" in stored:
         targets = StoredTargets(stored["targets"], first.lm_head.loaded, record.temperature)
     hidden = {layer: stored[f"hidden.{layer}"] for layer in hidden_layers}
-    return Packed(input_ids, loss_mask, [each["source"] for each in encoded], targets, hidden, policy)
+    return Packed(input_ids, loss_mask, [each["source"] for each in encoded], targets, hidden, policy, images)
 
 
 def read_tokens(entries: Sequence[Entry], *, whole_columns: bool = False) -> list[NDArray[np.int64]]:
-    """Read and check only the token ids of documents, which may be from several caches.
+    """As `read_documents`, but return only the `keyed_ids`."""
+    return [each.keyed_ids for each in read_documents(entries, whole_columns=whole_columns)]
+
+
+def read_documents(entries: Sequence[Entry], *, whole_columns: bool = False) -> list[Tokenized]:
+    """Read and check only the tokens, masks and spans of documents, which may be from several caches.
 
     With `whole_columns`, a shard that is read by ranges gives all its tokens in one request, and keeps them. That suits
     a caller that needs the tokens of many more documents than it loads.
@@ -175,13 +221,16 @@ def read_tokens(entries: Sequence[Entry], *, whole_columns: bool = False) -> lis
     lengths = [entry.tokens for entry in entries]
     with suppress(ValueError):
         pairs = zip(entries, cells, strict=True)
-        frames = [TokenCell.split(cell, entry.shard.identity).frame for entry, cell in pairs]
-        input_ids, loss_mask = codec.decode_tokens(frames, lengths)
-        spans = [slice(*pair) for pair in pairwise([0, *accumulate(lengths)])]
-        hashes = [content_hash(input_ids[span], loss_mask[span]) for span in spans]
+        parts = [TokenCell.split(cell, entry.shard.identity) for entry, cell in pairs]
+        input_ids, loss_mask = codec.decode_tokens([each.frame for each in parts], lengths)
+        documents = []
+        for entry, part, (start, stop) in zip(entries, parts, pairwise([0, *accumulate(lengths)]), strict=True):
+            check_spans(images := stored_spans(entry.shard.store, part.images), loss_mask[start:stop])
+            documents.append(Tokenized(input_ids[start:stop], loss_mask[start:stop], entry.split, "", images=images))
+        hashes = [content_hash(each.input_ids, each.loss_mask, each.images) for each in documents]
         if hashes == [int(entry.shard.content_hashes[entry.number]) for entry in entries]:
-            return [input_ids[span] for span in spans]
-    return [entry.tokenized().input_ids for entry in entries]  # this checks whole documents, and names a damaged one
+            return documents
+    return [entry.tokenized() for entry in entries]  # this checks whole documents, and names a damaged one
 
 
 def decode_documents(entries: Sequence[Entry], encoded: Sequence[EncodedDocument]) -> tuple[Tensor, Tensor]:

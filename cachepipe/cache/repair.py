@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 # The files that cachepipe writes. Any other file in a cache's folder is never deleted.
 _CACHE_FILE = re.compile(
     r"shards/[0-9]{8}-\w+\.(arrow|safetensors)|assets/[0-9a-f]{12}(/.+|-padding\.safetensors)"
-    r"|_tmp/(rank_[0-9]+/|(assets|record|probe)-).+"
+    r"|images/[0-9a-f]{2}/[0-9a-f]{32}|_tmp/(rank_[0-9]+/|(assets|record|probe)-).+"
 )
 
 
@@ -56,12 +56,13 @@ def repair(store: Store, *, min_age_seconds: float, dry_run: bool = False, force
     bad_records = list(dict.fromkeys([records.MANIFEST, *findings.bad_records])) if findings.bad_records else []
     # Listing before reading the commits means that a unit committed in between keeps its files.
     listed = store.listing("shards") | store.listing("assets") | store.listing("_tmp")
+    listed |= store.listing("images") if findings.ledger.plan.identity.has_images else {}
     written = {name: file.written for name, file in listed.items() if _CACHE_FILE.fullmatch(name)}
     growing = Ledger(store, findings.ledger.plan)
 
     # Each shard's commit is requested by name, since a listing that failed may look like an empty one.
     commits = map_ahead(lambda unit: _unless_damaged(growing.find_commit, unit), _units_of(written), store.threads)
-    files = {records.commit_name(commit.unit): commit.files() for commit in commits if commit}
+    files = {records.commit_name(commit.unit): commit.files() + commit.images for commit in commits if commit}
     if assets := _unless_damaged(growing.find_assets):
         files[records.ASSETS] = assets.files()
     kept = {file.name for record in files if record not in bad_records for file in files[record]}

@@ -23,11 +23,13 @@ _CURES = {
     "instead, remove their `input_ids` and `loss_mask`.",
     "unparsed_reply": "Those replies do not follow the teacher's chat template, or were cut off within a tool call. "
     "Cache them with the template that `sample` used.",
+    "image_token_in_text": "Give those rows their images, with data.image_field if need be, or remove the token.",
+    "image_rejected": "Crop or pad those images.",
     "no_assistant_turn": "Name the replies' field with --reply-field, or have a model write them with "
     "`cachepipe sample`.",
     "no_prompt": "Name the prompts' field with --prompt-field.",
     "no_turn_to_learn": "Check the flags, such as `weight` or `loss`, that keep their replies from being learned.",
-    "prompt_too_long": "Raise --max-length.",
+    "prompt_too_long": "Raise --max-length. Images count too, and teacher.processor_kwargs can shrink them.",
     "too_long": 'Raise --max-length, or set data.when_too_long = "cut".',
     "rejected_label": "Their `label` or `kto_tag` is false. If it means something else, put it in data.ignore_fields.",
     "failed_response": "Send those requests again, or have a model answer them with `cachepipe sample`.",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from cachepipe.cache.format import records
 from cachepipe.cache.format.records import Commit, Counts, Manifest, Plan, damaged
+from cachepipe.cache.images import ImageTally, read_image
 from cachepipe.cache.ledger import Ledger, read_record
 from cachepipe.cache.locate import ledger_of, locate
 from cachepipe.cache.mirror import check_size, checked_path
@@ -123,7 +124,7 @@ def verify(store: Store, manifest: Manifest | None = None, *, quick: bool, lates
         """Read a unit's commit, and check the sizes of its files. Returns None if the commit is damaged."""
         with findings.collect_errors(records.commit_name(unit)):
             commit = ledger.find_commit(unit)
-            for file in commit.files() if commit else []:
+            for file in (*commit.files(), *commit.images) if commit else []:
                 with findings.collect_errors(records.commit_name(unit)):
                     check_size(store.size(file.name), file, store)
             return commit
@@ -132,7 +133,8 @@ def verify(store: Store, manifest: Manifest | None = None, *, quick: bool, lates
     commits: Iterator[Commit] = filter(None, map_ahead(check_sizes, units, store.threads))
     if not quick:
         commits = _check_contents(ledger, commits, findings)
-    findings.counts = Counts.total(commit.counts for commit in commits)
+    images = ImageTally()
+    findings.counts = images.correct(Counts.total(map(images.add, commits)))
     if ledger.manifest:
         # Sizes and top mass may change a little when a unit is rebuilt, and copies of the manifest must stay valid.
         stable = {"rows", "documents", "tokens", "loss_tokens", "eval_documents", "dropped"}
@@ -183,9 +185,22 @@ def _check_contents(ledger: Ledger, commits: Iterator[Commit], findings: Finding
                         shard.open_states()
                     if decodable:
                         _decode(shard, audit)
+                _check_images(ledger, commit, shards)
             bar.update(commit.counts.shard_bytes)
             yield commit
     findings.alignment = audit.result()
+
+
+def _check_images(ledger: Ledger, commit: Commit, shards: "list[Shard]") -> None:
+    """Check that a commit lists the images of its documents, and check the bytes of each."""
+    from cachepipe.cache.reader import entries_of
+
+    store = ledger.store
+    used = {span.image.key for entry in entries_of(shards) for span in entry.images()}
+    if used != {file.checksum for file in commit.images}:
+        raise damaged(store.url(records.commit_name(commit.unit)), "does not list the images of its documents")
+    for _ in map_ahead(lambda file: read_image(store, file.checksum, file.size), commit.images, store.threads):
+        pass
 
 
 def _decode(shard: "Shard", audit: "AlignmentAudit") -> None:

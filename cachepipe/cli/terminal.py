@@ -77,6 +77,8 @@ def _describe_document(number: int | None, preview: Preview) -> str:
         click.style(printable(text), fg="green" if learned else None, dim=not learned) for text, learned in preview.runs
     )
     read = ["The teacher read:", "", printable(preview.teacher_text), ""] if preview.teacher_text else []
+    listed = [f"{each.file}: {each.width} x {each.height} pixels, {each.tokens:,} tokens" for each in preview.images]
+    read = [*listed, "", *read] if listed else read
     lines = [heading, "", coloured, "", *read, "position  token                 the teacher's best guesses"]
     for position, token in enumerate(preview.tokens):
         if token.learned:

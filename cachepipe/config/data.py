@@ -81,7 +81,8 @@ class RenderSettings(FieldNames):
     """How rows are rendered and tokenised, which tokens are learned, and which documents are held out or dropped."""
 
     # The template's path is left out of a cache's identity, so that the file may move. Its text has a fingerprint.
-    NOT_IN_IDENTITY: ClassVar[frozenset[str]] = frozenset({"chat_template"})
+    # Likewise, images count by their content, wherever they were found.
+    NOT_IN_IDENTITY: ClassVar[frozenset[str]] = frozenset({"chat_template", "image_folders", "allow_image_urls"})
 
     chat_template: str | None = Field(default=None, min_length=1)
     """A Jinja file to use in place of the tokenizer's chat template. It runs in a sandbox."""
@@ -118,6 +119,12 @@ class RenderSettings(FieldNames):
 
     ignore_fields: Names = Field(default=[])
     """Fields or paths to leave out without a warning, named as in that warning, such as `id` or `messages[].name`."""
+    image_field: str | None = Field(default=None, min_length=1)
+    """The field that holds a row's image or its list of images, if it is not `images`, `image` or `image_url`."""
+    image_folders: Names = Field(default=[])
+    """Folders in which rows may name images, besides their source's own. A relative path is also looked up in these."""
+    allow_image_urls: bool = False
+    """Fetch the images that rows give as URLs. Allow this only for data that you trust."""
 
     @property
     def ignored(self) -> tuple[str, ...]:

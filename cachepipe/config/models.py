@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from operator import not_
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from cachepipe.config.base import Changeable, Names, Numbers, Section, TokenCount
 from cachepipe.config.schemes import SCHEMES, Scheme, SchemeName, scheme_names
@@ -39,6 +40,8 @@ class ModelSettings(Section):
     """On a GPU, run the norms, RoPE and gated MLPs as fused kernels, with the residual stream in `dtype`."""
     share_prefixes: Changeable[bool] = True
     """Compute the tokens that several documents start with only once. Turning this off changes only the speed."""
+    processor_kwargs: dict[str, JsonValue] = Field(default={}, exclude_if=not_)
+    """Settings of the model's image processor, such as `{ size = { longest_edge = 1024 } }`. An export keeps them."""
     trust_remote_code: Changeable[bool] = False
     """Allow transformers to run the Python code that comes with the model."""
     hub_kernels: Changeable[bool] = False
@@ -62,6 +65,8 @@ class StudentSettings(ModelSettings):
     """Train only the parameters whose names contain one of these patterns; `*` stands for any text."""
     frozen: Names = Field(default=[])
     """Freeze the parameters whose names contain one of these patterns."""
+    train_image_tower: bool = Field(default=False, exclude_if=not_)
+    """Train the image tower and its projector too. By default they are frozen."""
     quantize: SchemeName | None = Field(
         default=None,
         description="Use quantisation-aware training for the blocks' linear layers and experts, and export them "
@@ -88,6 +93,11 @@ class StudentSettings(ModelSettings):
         scheme = SCHEMES[self.quantize]
         group_size = self.group_size if scheme.served_group_sizes else scheme.group_size
         return replace(scheme, group_size=group_size, rounds_inputs=scheme.rounds_inputs and not self.weight_only)
+
+    @property
+    def trains_base(self) -> bool:
+        """Whether weights of the model itself train, even beside a LoRA adapter."""
+        return bool(self.trainable or self.train_image_tower)
 
     def changes(self) -> dict[str, Any]:
         """Return the non-default settings that modify the model after it is loaded."""

@@ -1,7 +1,8 @@
 """A document is one sequence of tokens: `Tokenized` before the teacher has scored it, and `Document` after."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cachepipe.core.grammar import Grammar
+from cachepipe.core.images import SHOWN_AS, ImageSpan, Spans, inside_spans, keyed_ids
 from cachepipe.core.targets import Targets
 
 Split = Literal["train", "eval"]
@@ -47,23 +49,62 @@ class Tokenized:
     teacher_view: "Tokenized | None" = None
     grammar: Grammar | None = None  # that the loss tokens were sampled under. It shapes the targets, and is not stored.
     policy: Policy | None = None  # if a student sampled the loss tokens
+    images: Spans = ()  # the teacher's view has the same images
+
+    @classmethod
+    def prompt(cls, input_ids: NDArray[np.int64], images: Spans = (), source: str = "a prompt") -> "Tokenized":
+        """Return a document without loss tokens."""
+        return cls(input_ids, np.zeros(len(input_ids), np.bool_), "eval", source, images=images)
 
     @property
     def for_teacher(self) -> "Tokenized":
         return self.teacher_view or self
 
+    @property
+    def keyed_ids(self) -> NDArray[np.int64]:
+        """The ids by which prefixes are compared. Those of different images differ."""
+        return keyed_ids(self.input_ids, self.images)
+
+    def collapsed(self) -> "Tokenized":
+        """Return the document with one key in place of each image's span, which is the same for every model."""
+        if not self.images:
+            return self
+        kept = ~inside_spans(len(self.input_ids), self.images)
+        return Tokenized(self.keyed_ids[kept], self.loss_mask[kept], self.split, self.source)
+
+    def shown(self, decode: Callable[[list[int]], Any]) -> str:
+        """Return the text as people read it, with a marker in place of each image's span."""
+        edges = [0, *(edge for span in self.images for edge in (span.start, span.stop)), len(self.input_ids)]
+        texts = (self.input_ids[start:stop].tolist() for start, stop in zip(edges[::2], edges[1::2], strict=True))
+        return SHOWN_AS.join(map(decode, texts))
+
+    def with_spans(self, ids: Sequence[NDArray[np.int64]]) -> "Tokenized":
+        """Return the document with these `ids` as the span of each image. Its other tokens stay."""
+        input_ids, loss_mask, spans, end, shift = [], [], [], 0, 0
+        for span, own in zip(self.images, ids, strict=True):
+            input_ids += [self.input_ids[end : span.start], own]
+            loss_mask += [self.loss_mask[end : span.start], np.zeros(len(own), np.bool_)]
+            spans.append(ImageSpan(span.image, span.start + shift, span.start + shift + len(own)))
+            end, shift = span.stop, spans[-1].stop - span.stop
+        return replace(
+            self,
+            input_ids=np.concatenate([*input_ids, self.input_ids[end:]]),
+            loss_mask=np.concatenate([*loss_mask, self.loss_mask[end:]]),
+            images=tuple(spans),
+        )
+
+    def first(self, tokens: int) -> "Tokenized":
+        """Return the first `tokens` tokens, or fewer if that would cut an image, without a view or a policy."""
+        end = min([tokens, *(span.start for span in self.images if span.stop > tokens)])
+        images = tuple(span for span in self.images if span.stop <= end)
+        return Tokenized(self.input_ids[:end], self.loss_mask[:end], self.split, self.source, images=images)
+
     def cut(self, loss_tokens: int) -> "Tokenized":
         """Return the document truncated after its first `loss_tokens` loss tokens."""
         end = int(self.loss_mask.cumsum().searchsorted(loss_tokens)) + 1
         view = self.teacher_view and self.teacher_view.cut(loss_tokens)
-        input_ids, loss_mask, policy = self.input_ids[:end], self.loss_mask[:end], self.policy
-        return replace(
-            self,
-            input_ids=input_ids,
-            loss_mask=loss_mask,
-            teacher_view=view,
-            policy=policy and policy.first(loss_tokens),
-        )
+        policy = self.policy and self.policy.first(loss_tokens)
+        return replace(self.first(end), teacher_view=view, grammar=self.grammar, policy=policy)
 
     def followed_by(self, reply: NDArray[np.int64]) -> "Tokenized":
         """Return this prompt with `reply` appended. Only the tokens of the reply are loss tokens."""
@@ -99,10 +140,16 @@ class Document:
     hidden: dict[str, Tensor] = field(default_factory=dict, repr=False)  # layer -> [T, H], unshifted
     teacher_view: Tokenized | None = field(default=None, repr=False)  # set if the teacher had extra context
     policy: Policy | None = field(default=None, repr=False)  # set if a student sampled the loss tokens
+    images: Spans = field(default=(), repr=False)  # with the spans that the teacher's processor wrote
 
     @classmethod
     def of(cls, tokenized: Tokenized, targets: Targets | None, hidden: dict[str, Tensor] | None = None) -> "Document":
         """Join a tokenized document with its teacher outputs. The tokens are shared, not copied."""
         input_ids, loss_mask = torch.from_numpy(tokenized.input_ids), torch.from_numpy(tokenized.loss_mask)
-        view, policy = tokenized.teacher_view, tokenized.policy
-        return cls(input_ids, loss_mask, tokenized.split, tokenized.source, targets, hidden or {}, view, policy)
+        beside = tokenized.teacher_view, tokenized.policy, tokenized.images
+        return cls(input_ids, loss_mask, tokenized.split, tokenized.source, targets, hidden or {}, *beside)
+
+    def tokenized(self) -> Tokenized:
+        """Return the document without its teacher outputs."""
+        ids, mask = self.input_ids.numpy(), self.loss_mask.numpy()
+        return Tokenized(ids, mask, self.split, self.source, self.teacher_view, None, self.policy, self.images)

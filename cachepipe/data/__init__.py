@@ -15,9 +15,10 @@ from cachepipe.data.reading.logs import ending_of
 from cachepipe.data.reading.messages import chat_fields, read_reply_message
 from cachepipe.data.reading.passages import Passage, read_passages
 from cachepipe.data.reading.sampled_lines import OWN_FIELDS
-from cachepipe.data.reading.token_ids import CARRIED, CONSTRAINT, POLICY, TEACHER_SYSTEM, policy_field
+from cachepipe.data.reading.token_ids import CARRIED, CONSTRAINT, POLICY, TEACHER_SYSTEM, image_fields, policy_field
 from cachepipe.data.reading.working_copy import keeping_datasets, source_of_dataset
 from cachepipe.data.rendering.context import TeacherContext, make_renderer
+from cachepipe.data.rendering.image_spans import fitted
 from cachepipe.data.rendering.renderer import Renderer
 from cachepipe.data.rendering.split import FEWEST_COMMON_ROWS, SAMPLE_ROWS, SMALL_DATA_ROWS, Splitter, normalised
 from cachepipe.data.rendering.stops import StopTokens
@@ -34,6 +35,7 @@ from cachepipe.data.rows import (
     Tokens,
     as_context,
     count_unread,
+    images_of,
 )
 from cachepipe.data.splitting import choose_split, fixed_fraction
 from cachepipe.data.teacher_context import read_teacher_context, read_text_setting, teacher_renderer
@@ -67,7 +69,10 @@ __all__ = [
     "choose_split",
     "count_unread",
     "ending_of",
+    "fitted",
     "fixed_fraction",
+    "image_fields",
+    "images_of",
     "keeping_datasets",
     "make_renderer",
     "markup_pattern",

@@ -5,6 +5,7 @@ field names it came from.
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -15,10 +16,14 @@ from numpy.typing import NDArray
 
 from cachepipe.core.documents import Policy, Split
 from cachepipe.core.grammar import Constraint
+from cachepipe.core.images import SHOWN_AS, Image, Spans
 
 MESSAGE_KEY = "messages[]."  # prefixes a message's key in warnings, whichever field holds the messages
 TEMPLATE_KWARGS = "chat_template_kwargs"
 BAD_LABEL, FAILED, UNFINISHED = "rejected_label", "failed_response", "unfinished_response"
+# An image's place in the content of a message. It holds the image's key, so a hash of the content covers the image.
+_IMAGE_TEXT = "Q7c1e94b0a65d3f8I{}I"
+IMAGE_TEXT = re.compile(_IMAGE_TEXT.format("([0-9a-f]{32})"))
 BROKEN_REPLY = "breaks_constraint"
 REJECTIONS = {
     BAD_LABEL: "its label is false, which marks its reply as a bad one",
@@ -61,6 +66,21 @@ class Message:
     extras: dict[str, Any] = field(default_factory=dict)  # such as `name` and `tool_call_id`; the template gets them
     null: bool = False  # the content was null or absent, which some templates write differently from empty text
     learn: bool = True  # false for `weight: 0`, or a flag that `learn_flag` knows
+    images: tuple[Image, ...] = ()  # `content` has the `image_text` of each, in this order
+
+    @property
+    def shown(self) -> str:
+        """The content as people read it, with a marker for each image."""
+        return "".join(part if isinstance(part, str) else SHOWN_AS for part in self.parts())
+
+    def parts(self) -> list[str | Image]:
+        """Return the content as texts and images, in order and without empty texts."""
+        parts: list[str | Image] = []
+        rest = self.content
+        for image in self.images:
+            before, _, rest = rest.partition(image_text(image))
+            parts += [before, image]
+        return [part for part in (*parts, rest) if part]
 
     @property
     def is_system(self) -> bool:
@@ -83,7 +103,11 @@ class Chat:
 
     @property
     def characters(self) -> int:
-        return sum(len(message.content.strip()) + len(message.reasoning.strip()) for message in self.messages)
+        return sum(len(message.shown.strip()) + len(message.reasoning.strip()) for message in self.messages)
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     def without_last_reply(self) -> "Chat":
         """Return the chat without the assistant messages at its end."""
@@ -107,6 +131,7 @@ class Tokens:
     written_with_context: bool = False  # the generating model saw context that is not in these ids
     constraint: Constraint | None = None  # under which the reply was sampled
     policy: Policy | None = None  # if a student sampled the reply
+    images: Spans = ()
 
     def prompt_ids(self) -> NDArray[np.int64]:
         """Return the ids before the last span of learned tokens, or all ids if none is learned."""
@@ -147,6 +172,16 @@ class Row:
     def location(self) -> str:
         """The row's file and line, such as "chats.jsonl:12"."""
         return f"{self.source}/{self.file}:{self.line}" if self.file else f"{self.source}:{self.line}"
+
+
+def images_of(content: Content) -> list[Image]:
+    if isinstance(content, Tokens):
+        return [span.image for span in content.images]
+    return content.images if isinstance(content, Chat) else []
+
+
+def image_text(image: Image) -> str:
+    return _IMAGE_TEXT.format(image.key)
 
 
 def count_unread(rows: Iterable[Row]) -> dict[str, int]:

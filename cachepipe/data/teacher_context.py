@@ -10,6 +10,7 @@ from cachepipe.config.data import DataSettings, RenderSettings
 from cachepipe.config.migrate import PROMPT_ONCE_KEY, SYSTEM_PROMPT_KEY, hashed
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.storage import StorageSettings
+from cachepipe.core.images import ImageTokens
 from cachepipe.data.reading.corpus import open_corpus
 from cachepipe.data.reading.messages import chat_fields
 from cachepipe.data.rendering.context import TeacherContext, make_renderer
@@ -26,14 +27,20 @@ _MOST_EXAMPLES = 4096
 
 
 def teacher_renderer(
-    recipe: Recipe, tokenizer: "PreTrainedTokenizerBase", positions: int | None, data: RenderSettings | None = None
+    recipe: Recipe,
+    tokenizer: "PreTrainedTokenizerBase",
+    positions: int | None,
+    data: RenderSettings | None = None,
+    processor: ImageTokens | None = None,
 ) -> Renderer:
     """Return a renderer with all of the teacher's context. The teacher reads each prompt's `for_teacher`.
 
     `positions` is the teacher's context length. `data` replaces the recipe's `[data]`.
     """
     data = data or recipe.data
-    return make_renderer(tokenizer, data, read_teacher_context(recipe), positions, Splitter(data.eval_fraction))
+    return make_renderer(
+        tokenizer, data, read_teacher_context(recipe), positions, Splitter(data.eval_fraction), processor
+    )
 
 
 def read_teacher_context(recipe: Recipe, begun: Mapping[str, Any] | None = None) -> TeacherContext:
@@ -96,6 +103,8 @@ def _example(row: Row) -> Chat:
             "Give each example `prompt` and `completion`, or `messages` that end with a reply.",
         )
     assert isinstance(chat, Chat)
+    if chat.images:
+        raise InputError(f"--examples: {row.location} has an image. Examples may have only text.")
     if chat.rejected:
         raise InputError(f"--examples: {row.location} is marked as a bad reply ({chat.rejected}). Remove the row.")
     return chat

@@ -69,6 +69,8 @@ def _prepared(recipe: Recipe, *, dry_run: bool = False) -> tuple[TrainJob, Draft
     available_devices(recipe.draft.devices, role="draft")
     run = prepare_run(DRAFT, _as_mix(recipe), lambda run: run.recipe, dry_run=dry_run)
     ledgers, began = run.data.ledgers, run.recorded if run.has_weights else {}
+    for ledger in run.data.all_ledgers:
+        ledger.refuse_images("`draft`")
     settings = run.recipe.draft
     if began and settings.init and not settings.layers:  # the initial draft may not name its blocks
         settings = settings.model_copy(update={"layers": began["draft"]["layers"]})

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cachepipe.core.documents import Reply
 from cachepipe.core.grammar import Constraint
+from cachepipe.core.images import Spans
 from cachepipe.core.prefixes import Ids
 from cachepipe.errors import CachepipeError
 
@@ -56,10 +57,15 @@ class Engine(Protocol):
     def max_length(self) -> int | None:
         """The most tokens in one text, if the engine says."""
 
-    def states(self, texts: Sequence[Ids], salt: str | None = None) -> Callable[[], list[States]]:
-        """Request the final states of each text. With a `salt`, the engine may skip prefixes that were sent with it."""
+    def states(
+        self, texts: Sequence[Ids], salt: str | None = None, images: Sequence[Spans] = ()
+    ) -> Callable[[], list[States]]:
+        """Request the final states of each text. With a `salt`, the engine may skip prefixes that were sent with it.
 
-    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Reply]:
+        `images` may have those of each text.
+        """
+
+    def reply(self, prompt: Ids, sampling: Sampling, images: Spans = ()) -> Callable[[], Reply]:
         """Request a reply, including the token that ends it."""
 
     def close(self) -> None:

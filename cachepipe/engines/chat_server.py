@@ -83,7 +83,7 @@ class ChatServer:
         self._pool.close()
 
     def _body(self, chat: Chat, sampling: ChatSampling) -> dict[str, Any]:
-        body: dict[str, Any] = chat_fields(chat)
+        body: dict[str, Any] = chat_fields(chat, inline_images=True)
         body |= {"model": self._model, "seed": sampling.seed} | _NO_OTHER_RULES.get(self._owner, {})
         body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
         for message in body["messages"]:

@@ -16,6 +16,7 @@ import torch
 
 from cachepipe.config.teacher import TeacherSettings
 from cachepipe.core.documents import Reply
+from cachepipe.core.images import Spans
 from cachepipe.core.prefixes import Ids
 from cachepipe.engines.base import TOKEN_SERVERS, EngineError, Sampling, States, checked_reply, require_echo
 from cachepipe.engines.connection import Answer, Connection, RefusedError, wait_for_answer
@@ -161,14 +162,18 @@ class Server:
                 return False
             raise InputError(f"{error}\nStart it with {POOLING_FLAGS}.") from None
 
-    def states(self, texts: Sequence[Ids], salt: str | None = None) -> Callable[[], list[States]]:
+    def states(
+        self, texts: Sequence[Ids], salt: str | None = None, images: Sequence[Spans] = ()
+    ) -> Callable[[], list[States]]:
+        assert not any(images), "see `refuse_images_on_server`"
         return self._start(partial(self._states, texts, salt))
 
     def logprobs(self, texts: Sequence[Ids], top_k: int) -> Callable[[], list[Capture]]:
         """Request the `top_k` likeliest tokens after each token but the last. A row may also list the actual token."""
         return self._start(partial(self._vllm_logprobs if self.kind == "vllm" else self._sglang_logprobs, texts, top_k))
 
-    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Reply]:
+    def reply(self, prompt: Ids, sampling: Sampling, images: Spans = ()) -> Callable[[], Reply]:
+        assert not images, "see `refuse_images_on_server`"
         return self._start(partial(self._vllm_reply if self.kind == "vllm" else self._sglang_reply, prompt, sampling))
 
     def close(self) -> None:
@@ -339,3 +344,11 @@ def _in_order(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _rules(sampling: Sampling) -> dict[str, Any]:
     own = {"temperature": sampling.temperature, "top_p": sampling.top_p, "stop_token_ids": list(sampling.eos_ids)}
     return own | _NO_OTHER_RULES
+
+
+def refuse_images_on_server(settings: TeacherSettings) -> None:
+    if settings.server:
+        raise InputError(
+            "The data has images, which cannot be sent to a server with token ids.",
+            "Use --engine vllm. For a server's replies alone, run `sample` with teacher.text_only = true.",
+        )

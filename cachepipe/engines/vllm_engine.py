@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
-from itertools import count
+from itertools import count, zip_longest
 from multiprocessing import active_children
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from typing import Any
 import torch
 
 from cachepipe.config.teacher import TeacherSettings
-from cachepipe.core.documents import Reply
+from cachepipe.core.documents import Reply, Tokenized
+from cachepipe.core.images import Spans
 from cachepipe.core.prefixes import Ids
 from cachepipe.engines import vllm_taps
 from cachepipe.engines.base import EngineError, Sampling, States, checked_reply, require_echo
@@ -29,6 +30,7 @@ from cachepipe.engines.prefix_cache import readable_block_size
 from cachepipe.errors import InputError, first_line, missing_extra
 from cachepipe.models.devices import compute_dtype
 from cachepipe.models.loading import ModelSource
+from cachepipe.models.processor import Processor
 from cachepipe.runtime.liveness import note_progress
 from cachepipe.runtime.signals import StoppedError, stop_requested
 
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 TESTED_VERSIONS = (0, 33), (0, 36)  # the oldest and the newest. The extra in pyproject.toml allows the same range.
 _TESTED = "{}.{} to {}.{}".format(*TESTED_VERSIONS[0], *TESTED_VERSIONS[1])
 _DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+_NEVER = -100.0  # vLLM's lowest bias for a token
 _MOST_GPU_SHARE = 0.92  # vLLM's own default
 _WORKING_BYTES = 3 * 2**30  # on the first GPU, for our logits and for vLLM's own CUDA context
 # With these, vLLM's processes would try to join the launcher's group instead of forming their own.
@@ -69,6 +72,7 @@ class VllmEngine:
     With `taps`, it is a pooling engine, and gives the states that enter those blocks beside the final ones. With None
     it generates. Requests join the engine's queue at once. By default vLLM works through that in a process of its own,
     so it goes on while we use an earlier result. `table` is the recipe's table that has its `vllm` arguments.
+    With a `processor`, texts may have images. vLLM expands their markers itself, and its tokens must then be ours.
     """
 
     name = "vLLM"
@@ -80,10 +84,13 @@ class VllmEngine:
         devices: list[torch.device],
         taps: Sequence[int] | None,
         table: str = "teacher",
+        processor: Processor | None = None,
     ) -> None:
         others = active_children()
         with _starting():
             arguments = engine_arguments(source, settings, devices, taps)
+            if processor and (kwargs := source.settings.processor_kwargs):
+                arguments["mm_processor_kwargs"] = kwargs | arguments.get("mm_processor_kwargs", {})
             vllm = _import_vllm(needed=arguments.keys() - settings.vllm.keys())
             _require_known(settings, table, [field.name for field in dataclasses.fields(vllm.EngineArgs)])
             if taps is not None:
@@ -96,7 +103,7 @@ class VllmEngine:
                     f"vLLM cannot start {source.name}: {cause}. See its log above. "
                     f"--set {table}.vllm.KEY=VALUE passes it any argument."
                 ) from error
-        self._vllm = vllm
+        self._vllm, self._processor = vllm, processor
         self._reaper = _reaper([child.pid for child in active_children() if child not in others and child.pid])
         self._numbers = count()
         self._waiting: dict[str, list[Any]] = {}  # a request's id -> the place for its output
@@ -106,12 +113,14 @@ class VllmEngine:
         self.block_size = readable_block_size(self._engine.vllm_config)
         atexit.register(self.close)
 
-    def states(self, texts: Sequence[Ids], salt: str | None = None) -> Callable[[], list[States]]:
+    def states(
+        self, texts: Sequence[Ids], salt: str | None = None, images: Sequence[Spans] = ()
+    ) -> Callable[[], list[States]]:
         options = self._vllm.PoolingParams(task="token_embed", use_activation=False, skip_reading_prefix_cache=not salt)
-        pending = [self._submit(text, options, salt) for text in texts]
+        pending = [self._submit(text, spans or (), options, salt) for text, spans in zip_longest(texts, images)]
         return lambda: [States(each.outputs.data, each.num_cached_tokens) for each in (wait() for wait in pending)]
 
-    def reply(self, prompt: Ids, sampling: Sampling) -> Callable[[], Reply]:
+    def reply(self, prompt: Ids, sampling: Sampling, images: Spans = ()) -> Callable[[], Reply]:
         structured = sampling.structured_outputs()
         options = self._vllm.SamplingParams(
             structured_outputs=self._vllm.sampling_params.StructuredOutputsParams(**structured) if structured else None,
@@ -121,10 +130,11 @@ class VllmEngine:
             stop_token_ids=list(sampling.eos_ids),
             seed=sampling.seed,
             logprobs=0 if sampling.logprobs else None,
+            logit_bias=dict.fromkeys(self._processor.reserved_ids, _NEVER) if self._processor else None,
             detokenize=False,
             output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
         )
-        wait = self._submit(prompt, options)
+        wait = self._submit(prompt, images, options)
 
         def result() -> Reply:
             (output,) = wait().outputs
@@ -157,11 +167,11 @@ class VllmEngine:
             self._engine = None
             gc.collect()
 
-    def _submit(self, input_ids: Ids, options: Any, salt: str | None = None) -> Callable[[], Any]:
+    def _submit(self, input_ids: Ids, images: Spans, options: Any, salt: str | None = None) -> Callable[[], Any]:
         request_id = str(next(self._numbers))
         place = self._waiting[request_id] = []
+        prompt = self._prompt(input_ids, images, salt)
         with _explained():
-            prompt = self._vllm.inputs.tokens_input(input_ids.tolist(), cache_salt=salt)
             self._engine.add_request(request_id, prompt, options)
 
         def wait() -> Any:
@@ -171,6 +181,16 @@ class VllmEngine:
             return place[0]
 
         return wait
+
+    def _prompt(self, input_ids: Ids, images: Spans, salt: str | None) -> Any:
+        if not images:
+            return self._vllm.inputs.tokens_input(input_ids.tolist(), cache_salt=salt)
+        assert self._processor
+        return {
+            "prompt_token_ids": self._processor.with_markers(Tokenized.prompt(input_ids, images)),
+            "multi_modal_data": {"image": [span.image.decode() for span in images]},
+            "multi_modal_uuids": {"image": [span.image.key for span in images]},
+        } | ({"cache_salt": salt} if salt else {})
 
     def _step(self) -> None:
         """Wait for the engine's next outputs, and put each in its request's place."""

@@ -13,11 +13,13 @@ from cachepipe.config.evaluation import EvalOptions
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.teacher import TeacherSettings
 from cachepipe.config.training import SampleSettings
+from cachepipe.core.documents import Tokenized
 from cachepipe.core.prefixes import Ids
-from cachepipe.data import Renderer, teacher_renderer
+from cachepipe.data import Renderer, fitted, teacher_renderer
 from cachepipe.evaluation.live_teacher import cache_teacher
 from cachepipe.models.introspection import position_limit
 from cachepipe.models.loading import ModelSource, teacher_source
+from cachepipe.models.processor import Processor, processor_for
 from cachepipe.results.answers import Answers
 from cachepipe.runtime.logs import progress
 from cachepipe.sampling.repliers import Question, start_replier
@@ -37,6 +39,7 @@ class _Answerer:
 
     source: ModelSource
     reader: ReplyReader
+    processor: Processor | None
 
     @property
     def positions(self) -> int | None:
@@ -49,22 +52,19 @@ def judge_students(
     """Judge each student's greedy answers, and compare each further student with the first."""
     settings, marker = recipe.answers, Marker(recipe.answers)
     settings.require_gold_source()
-    models = [
-        _Answerer(each.source, ReplyReader(each.tokenizer, Renderer(each.tokenizer, recipe.data))) for each in students
-    ]
+    first_reader = ReplyReader(students[0].tokenizer, Renderer(students[0].tokenizer, recipe.data))
     if settings.data:
-        prompts, ledger = prompts_from_data(recipe, models[0].reader, options.split, settings.prompts), None
+        prompts, ledger = prompts_from_data(recipe, first_reader, options.split, settings.prompts), None
     else:
         assert ledger
         prompts = prompts_from_caches([ledger], students[0].tokenizer, options.split, settings.prompts)
-    teacher = [_teacher(recipe, ledger)] if options.teacher else []
-    prompts, input_ids = prompts.rendered([(each.reader.renderer, each.positions) for each in (*models, *teacher)])
-
+    models = [_student(recipe, each, has_images=prompts.has_images) for each in students]
+    teacher = [_teacher(recipe, ledger, has_images=prompts.has_images)] if options.teacher else []
+    prompts, inputs = prompts.rendered([(each.reader.renderer, each.positions) for each in (*models, *teacher)])
     if teacher:
-        asked = [
-            ids if each.teacher_ids is None else each.teacher_ids
-            for each, ids in zip(prompts.items, input_ids[-1], strict=True)
-        ]
+        asked = [each.teacher_view or own for each, own in zip(prompts.items, inputs[-1], strict=True)]
+        if processor := teacher[0].processor:
+            asked = [fitted(each, processor) for each in asked]
         replies = _replies(recipe, teacher[0], prompts, asked, settings.max_new_tokens or UNGUIDED_TOKENS)
         prompts = replace(
             prompts, items=[replace(each, teacher=reply) for each, reply in zip(prompts.items, replies, strict=True)]
@@ -72,28 +72,40 @@ def judge_students(
         recipe = recipe.model_copy(update={"teacher": TeacherSettings()})  # its engine does not run the students
     limit = settings.max_new_tokens or prompts.reply_limit()
     first, *others = (
-        judge(prompts, _replies(recipe, model, prompts, ids, limit), marker, limit)
-        for model, ids in zip(models, input_ids, strict=False)
+        judge(prompts, _replies(recipe, model, prompts, own, limit), marker, limit)
+        for model, own in zip(models, inputs, strict=False)
     )
     return [first.answers, *(each.compared_with(first) for each in others)]
 
 
-def _teacher(recipe: Recipe, ledger: Ledger | None) -> _Answerer:
+def _student(recipe: Recipe, spec: StudentSpec, *, has_images: bool) -> _Answerer:
+    processor = spec.processor or processor_for(spec.source, spec.tokenizer, has_images=has_images)
+    reader = ReplyReader(spec.tokenizer, Renderer(spec.tokenizer, recipe.data, processor))
+    return _Answerer(spec.source, reader, processor)
+
+
+def _teacher(recipe: Recipe, ledger: Ledger | None, *, has_images: bool) -> _Answerer:
     """Describe the live teacher. For the prompts of a cache, its context is the one that the cache holds."""
     source = cache_teacher(recipe, ledger) if ledger else teacher_source(recipe.teacher, recipe.storage)
     tokenizer = source.tokenizer()
     positions = position_limit(source.meta_model)[0]
-    renderer = Renderer(tokenizer, recipe.data) if ledger else teacher_renderer(recipe, tokenizer, positions)
-    return _Answerer(source, ReplyReader(tokenizer, renderer))
+    processor = processor_for(source, tokenizer, has_images=has_images)
+    if ledger:
+        renderer = Renderer(tokenizer, recipe.data, processor)
+    else:
+        renderer = teacher_renderer(recipe, tokenizer, positions, processor=processor)
+    return _Answerer(source, ReplyReader(tokenizer, renderer), processor)
 
 
-def _replies(recipe: Recipe, model: _Answerer, prompts: PromptSet, input_ids: Sequence[Ids], limit: int) -> list[Reply]:
+def _replies(
+    recipe: Recipe, model: _Answerer, prompts: PromptSet, inputs: Sequence[Tokenized], limit: int
+) -> list[Reply]:
     """Load a model, and return its greedy reply to each prompt. The model is freed afterwards."""
     greedy = recipe.model_copy(update={"sample": SampleSettings(temperature=0, batch_size=recipe.sample.batch_size)})
-    positions = model.positions
+    positions, input_ids = model.positions, [each.input_ids for each in inputs]
     questions = [
-        Question(ids, min(len(ids) + limit, positions or len(ids) + limit), (0,), prompt.source)
-        for prompt, ids in zip(prompts.items, input_ids, strict=True)
+        Question(ids, min(len(ids) + limit, positions or len(ids) + limit), (0,), prompt.source, images=own.images)
+        for prompt, ids, own in zip(prompts.items, input_ids, inputs, strict=True)
     ]
     written, eos_ids = _generate(greedy, model, questions)
     gc.collect()  # the model's modules form reference cycles
@@ -112,7 +124,7 @@ def _generate(recipe: Recipe, model: _Answerer, questions: Sequence[Question]) -
     """Return the ids of the replies, and the ids that end a reply of this model."""
     written: list[Ids] = []
     with (
-        closing(start_replier(recipe, model.source, model.reader.tokenizer)) as replier,
+        closing(start_replier(recipe, model.source, model.reader.tokenizer, model.processor)) as replier,
         progress(f"the {model.source.role} answers", total=len(questions), unit="row") as bar,
     ):
         size = _BATCHES_PER_REQUEST * replier.batch_size + replier.ahead

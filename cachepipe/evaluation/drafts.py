@@ -84,6 +84,7 @@ def evaluate_drafts(recipe: Recipe, options: EvalOptions, typed: Collection[str]
     """Measure drafts on one split of a cache. `typed` has the recipe's keys that the command line gave."""
     _refuse_student_flags(options, typed)
     documents = EvalDocuments(options, ledger := open_eval_cache(recipe, options))
+    ledger.refuse_images("the evaluation of drafts")
     documents.require_some()
     shared = recipe.student.model_dump(include=_SHARED_SETTINGS)
     names = options.models(recipe.student.model)

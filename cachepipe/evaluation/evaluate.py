@@ -34,7 +34,7 @@ from cachepipe.student.metrics import (
     withheld,
 )
 from cachepipe.student.objective import DistillObjective
-from cachepipe.student.tokenizer import checked_tokenizer
+from cachepipe.student.tokenizer import checked_processor, checked_tokenizer
 from cachepipe.training.data.collate import default_micro_batch_tokens, out_of_memory_message
 from cachepipe.training.distributed import DistContext
 from cachepipe.training.evaluation import eval_chunks, make_collator
@@ -150,9 +150,11 @@ def _per_token(students: Sequence[StudentSpec], job: _EvalJob, losses: list[Loss
 
 def _student_spec(recipe: Recipe, name: str, ledger: Ledger | None) -> StudentSpec:
     settings = recipe.student.model_copy(update={"model": name})
-    source = student_source(settings, recipe.storage)
+    has_images = bool(ledger and ledger.plan.identity.has_images)
+    source = student_source(settings, recipe.storage).with_images(has_images)
     tokenizer = checked_tokenizer(source, [ledger], may_borrow=settings.random_init) if ledger else source.tokenizer()
-    return StudentSpec(source, tokenizer, settings, recipe.lora, recipe.train.seed)
+    processor = checked_processor(source, tokenizer, [ledger]) if has_images and ledger else None
+    return StudentSpec(source, tokenizer, settings, recipe.lora, recipe.train.seed, processor=processor)
 
 
 def _score(

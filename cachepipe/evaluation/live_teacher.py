@@ -6,25 +6,27 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cachepipe.cache.ledger import Ledger
 from cachepipe.config.recipe import Recipe
+from cachepipe.core.documents import Tokenized
 from cachepipe.core.prefixes import PrefixTree, TokenCounts
 from cachepipe.core.targets import ExactTargets, LMHead
 from cachepipe.data import read_teacher_context
 from cachepipe.errors import InputError
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.devices import available_devices, is_out_of_memory
+from cachepipe.models.image_backbone import ImageBackbone, probed_for_images
 from cachepipe.models.loading import ModelSource, teacher_source
 from cachepipe.models.placement import load_teacher_backbone
 from cachepipe.runtime.logs import size_text
-from cachepipe.student.tokenizer import checked_tokenizer
+from cachepipe.student.tokenizer import checked_processor, checked_tokenizer
 from cachepipe.training.data.collate import MicroBatch, TeacherOutputs
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,15 @@ class LiveTeacher:
     With a `file`, each document's final hidden states are stored there, and are read back for the next student.
     """
 
-    def __init__(self, backbone: Backbone, lm_head: LMHead, temperature: float, file: IO[bytes] | None) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        lm_head: LMHead,
+        temperature: float,
+        file: IO[bytes] | None,
+        for_images: ImageBackbone | None = None,
+    ) -> None:
+        self._for_images = for_images
         self._backbone, self._lm_head, self._temperature, self._file = backbone, lm_head, temperature, file
         self._offsets: dict[int, int] = {}  # in the file, by the document's number
         self._dtype = lm_head.weight.dtype  # of the stored states
@@ -62,23 +72,24 @@ class LiveTeacher:
     @torch.no_grad()
     def _run(self, batch: MicroBatch, counts: list[int], budget: int) -> Tensor:
         """Return the states [N, H] that predict the loss tokens. `counts` has each document's number of them."""
-        views = batch.teacher_views or [None] * len(batch.input_ids)
-        texts = [
-            torch.from_numpy(view.input_ids) if view else ids for ids, view in zip(batch.input_ids, views, strict=True)
-        ]
-        wanted, start = [], 0  # each document's positions, within its text
-        for ids, in_batch, view in zip(batch.input_ids, batch.groups[0].positions.split(counts), views, strict=True):
-            positions = in_batch - start
-            if view:  # the teacher's view has the same loss tokens at other positions; only leading ones are skipped
-                learned = torch.from_numpy(view.loss_mask.nonzero()[0] - 1)
-                positions = learned[len(learned) - len(positions) :]
-            wanted.append(positions)
-            start += len(ids)
-        states: dict[int, Tensor] = {}
-        for group in self._batches(texts, budget):
-            starts = accumulate((len(texts[index]) for index in group), initial=0)
-            positions = torch.cat([wanted[index] + start for index, start in zip(group, starts, strict=False)])
-            final = self._final_states([texts[index] for index in group], positions)
+        views, images = batch.teacher_views or [None] * len(counts), batch.images or [()] * len(counts)
+        texts, start = [], 0  # what the teacher reads, with a mask that is true for the batch's loss tokens
+        for index, in_batch in enumerate(batch.groups[0].positions.split(counts)):
+            ids, learned = batch.input_ids[index].numpy(), (in_batch - start + 1).numpy()
+            text, start = views[index] or Tokenized.prompt(ids, images[index], batch.sources[index]), start + len(ids)
+            if views[index]:  # it has the same loss tokens at other positions, and only leading ones are skipped
+                learned = np.flatnonzero(text.loss_mask)[text.loss_mask.sum() - len(learned) :]
+            texts.append(replace(text, loss_mask=np.isin(np.arange(len(text.input_ids)), learned)))
+        for_images = self._for_images if batch.images else None
+        texts = for_images.processor.with_pixels(texts) if for_images else texts
+        input_ids, states = [torch.from_numpy(text.input_ids) for text in texts], dict[int, Tensor]()
+        for group in for_images.batches(texts, budget) if for_images else self._batches(input_ids, budget):
+            positions = torch.from_numpy(np.concatenate([texts[index].loss_mask for index in group]).nonzero()[0] - 1)
+            own, spans = [input_ids[index] for index in group], [texts[index].images for index in group]
+            if for_images:
+                final = for_images.run(own, spans, positions=positions)["final"]
+            else:
+                final = self._final_states(own, positions)
             states |= dict(zip(group, final.split([counts[index] for index in group]), strict=True))
         return torch.cat([states[index] for index in range(len(texts))])
 
@@ -115,15 +126,21 @@ class LiveTeacher:
 
 
 def cache_teacher(recipe: Recipe, ledger: Ledger) -> ModelSource:
-    """Return the recipe's teacher, after checking that it can read what the cache's teacher read."""
+    """Return the recipe's teacher, after checking that it can read what the cache's teacher read.
+
+    By default the cache's own teacher sees images as it did for the cache.
+    """
     ledger.refuse_constrained("--teacher", "Leave out --teacher.")
     if ledger.plan.identity.context_dropped:
         raise InputError(
             f"{ledger.store.location} was made with --drop-context, so the teacher cannot read what it read for the "
             "targets. Leave out --teacher, or evaluate on the cache that still has the context."
         )
-    source = teacher_source(recipe.teacher, recipe.storage)
-    checked_tokenizer(source, [ledger])
+    settings, record = recipe.teacher, ledger.plan.identity.processor
+    source, own = teacher_source(settings, recipe.storage), ledger.plan.identity.teacher
+    if record and own and own.fingerprint == source.fingerprint and "processor_kwargs" not in settings.model_fields_set:
+        source = replace(source, settings=source.settings.model_copy(update={"processor_kwargs": record.changes}))
+    checked_tokenizer(source := source.with_images(bool(record)), [ledger])
     return source
 
 
@@ -138,17 +155,18 @@ def open_live_teacher(recipe: Recipe, ledger: Ledger, temperature: float, *, kep
         log.warning("%s has no effect on a cache's documents: the teacher reads what the cache holds.", given)
     devices = available_devices(settings.devices, role="teacher")[: settings.devices_per_worker]
     backbone = load_teacher_backbone(source, settings, devices)
+    for_images = probed_for_images(backbone, checked_processor(source, source.tokenizer(), [ledger]))
     lm_head = backbone.lm_head().cut(identity.targets.vocab_size)
     folder = Path(recipe.storage.local_dir).expanduser()
     if size := kept_tokens * lm_head.weight[0].nbytes:
         folder.mkdir(parents=True, exist_ok=True)
         if size <= shutil.disk_usage(folder).free / 2:
             with tempfile.TemporaryFile(dir=folder) as file:  # it has no name, so a kill leaves nothing behind
-                yield LiveTeacher(backbone, lm_head, temperature, file)
+                yield LiveTeacher(backbone, lm_head, temperature, file, for_images)
             return
         log.warning(
             "The teacher runs again for each student, since %s has too little room for %s of its states. Set "
             "storage.local_dir, or lower --max-tokens.",
             *(folder, size_text(size)),
         )
-    yield LiveTeacher(backbone, lm_head, temperature, None)
+    yield LiveTeacher(backbone, lm_head, temperature, None, for_images)

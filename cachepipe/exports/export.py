@@ -122,7 +122,7 @@ def _require_format(run: Run, format_: ExportFormat, settings: ExportSettings) -
         # A saved model already has the blocks that the settings ask for.
         source, student = run.model_source(saved), student.unchanged(except_for=QUANTIZATION)
     else:
-        source = student_source(student, run.recipe.storage)
+        source = student_source(student, run.recipe.storage).with_images(bool(run.processor))
     format_.require(student, source, run.tokenizer, settings.dtype, has_lora=bool(run.recipe.lora.rank))
 
 

@@ -36,6 +36,7 @@ from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.generation import eos_token_ids
 from cachepipe.models.introspection import fused_experts
 from cachepipe.models.loading import Model, ModelSource
+from cachepipe.models.processor import has_processor
 from cachepipe.models.quantization.choosing import choose_schemes, has_other_experts
 from cachepipe.models.quantization.packed import LAYERS_FILE, PackedFolder
 from cachepipe.models.saving import BadExportError, check_folder, check_logits, complete_folder
@@ -58,6 +59,19 @@ tokenizer, model = AutoTokenizer.from_pretrained(path), AutoModelForCausalLM.fro
 {inputs}
 output = model.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens=256)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```"""
+_IMAGE_EXAMPLE = """```python
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+path = "path/to/model"
+processor, model = AutoProcessor.from_pretrained(path), AutoModelForImageTextToText.from_pretrained(path)
+content = [{"type": "image", "image": "path/to/image.png"}, {"type": "text", "text": "Your request"}]
+messages = [{"role": "user", "content": content}]
+inputs = processor.apply_chat_template(
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+)
+output = model.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_new_tokens=256)
+print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```"""
 _CHAT_INPUTS = """messages = [{"role": "user", "content": "Your request"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
@@ -155,7 +169,7 @@ class Transformers(ExportFormat):
                 del matrices
             else:
                 write_transformers(model, dtype, path)
-        complete_folder(path, model, run.tokenizer, turn_ends)
+        complete_folder(path, model, run.tokenizer, turn_ends, run.processor)
         conversion.lineage.write(path)
         has_experts = bool(fused_experts(model))
         del model  # the check loads a second copy
@@ -194,6 +208,8 @@ class Transformers(ExportFormat):
     def example(self, path: Path, *, is_chat: bool) -> str:
         if is_engine_only(path):
             return "```sh\nvllm serve path/to/model --host 127.0.0.1\n```"
+        if has_processor(path):
+            return _IMAGE_EXAMPLE
         return _PYTHON_EXAMPLE.format(inputs=_CHAT_INPUTS if is_chat else _TEXT_INPUTS)
 
     def _needs(self, recipe: Recipe) -> str:
@@ -252,6 +268,8 @@ class Gguf(ExportFormat):
         self, student: StudentSettings, source: ModelSource, tokenizer: Any, dtype: str | None, *, has_lora: bool
     ) -> None:
         super().require(student, source, tokenizer, dtype, has_lora=has_lora)
+        if source.sees_images:
+            raise InputError("The GGUF export has no image tower.", "Give --format hf.")
         import_extra("gguf", extra="gguf")
         from cachepipe.exports.gguf_file import BLOCK, require_architecture
         from cachepipe.exports.gguf_vocabulary import tokenizer_kind

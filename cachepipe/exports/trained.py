@@ -11,12 +11,14 @@ from torch import Tensor
 
 from cachepipe.cache.assets import cached_tokenizer
 from cachepipe.cache.locate import open_ledger
+from cachepipe.config.models import ModelSettings
 from cachepipe.config.recipe import Recipe, load_recipe
 from cachepipe.data import Renderer
 from cachepipe.errors import CachepipeError, InputError
 from cachepipe.models.comparing import TOLERANCES, plain_logits, portable_attention
 from cachepipe.models.lazy import lazy_copy, materialize
 from cachepipe.models.loading import ModelSource, load_tokenizer, teacher_source
+from cachepipe.models.processor import Processor, has_processor
 from cachepipe.student.build import StudentSpec, build_student, student_source
 from cachepipe.student.calibration import calibrated_state
 from cachepipe.student.chat import ChatFormat, cached_chat_format
@@ -54,10 +56,12 @@ class Run:
     provenance: Provenance
     tokenizer: Any  # with the template that was trained
     probe: Tensor  # the token ids on which an export is checked
+    processor: Processor | None = None  # if the run had images
 
     def model_source(self, folder: Path) -> ModelSource:
         """Describe a model that this run saved in `folder`."""
-        return ModelSource(str(folder), "student", self.recipe.student.model_copy(update={"revision": None}))
+        settings = self.recipe.student.model_copy(update={"revision": None})
+        return ModelSource(str(folder), "student", settings, sees_images=bool(self.processor))
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,10 @@ def open_run(name: str, export_recipe: Recipe) -> Run:
     probe = read_probe(path)
     if probe is None:
         probe = torch.tensor(tokenizer(_PROBE_TEXT)["input_ids"][:PROBE_TOKENS])
-    return Run(path, recipe, record, provenance, tokenizer, probe)
+    processor = None
+    if has_processor(path / FOLDER):
+        processor = Processor.of(ModelSource(str(path / FOLDER), "student", ModelSettings()), tokenizer)
+    return Run(path, recipe, record, provenance, tokenizer, probe, processor)
 
 
 def trained_model(run: Run, checkpoint: str | None, scratch: Path) -> TrainedModel:
@@ -188,13 +195,13 @@ def _student_spec(run: Run) -> StudentSpec:
     settings = run.recipe.student.model_copy(update={"dtype": run.provenance.compute_dtype})
     advice = "A checkpoint needs the student that it began with. Say where that is with --set student.model=PATH."
     try:
-        source = student_source(settings, run.recipe.storage)
+        source = student_source(settings, run.recipe.storage).with_images(bool(run.processor))
         unchanged = source.fingerprint == run.record.identity["student_weights"]
     except InputError as error:
         raise InputError(f"{error} {advice}") from None
     if not unchanged:
         raise InputError(f"{source.name} is not the student that {run.path} was trained from. {advice}")
-    return StudentSpec(source, run.tokenizer, settings, run.recipe.lora, run.recipe.train.seed)
+    return StudentSpec(source, run.tokenizer, settings, run.recipe.lora, run.recipe.train.seed, processor=run.processor)
 
 
 def _derive_provenance(recipe: Recipe, record: RunRecord) -> tuple[Provenance, Any]:

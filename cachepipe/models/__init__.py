@@ -5,6 +5,7 @@ Loading:
     added_tokens.py    adapters that store their own embeddings or lm_head
     lazy.py            weights that take no memory until they are read
     weight_files.py    reads and writes a model's safetensors files, one weight at a time
+    processor.py       `Processor`: a model's own tokens and pixels for an image
     head.py            reads only the output layer, for hidden states from an inference engine
     placement.py       divides a teacher among GPUs, host memory and disk
     devices.py         the choice of devices and precision, and out-of-memory errors
@@ -19,6 +20,7 @@ Inspecting:
 
 Running:
     backbone.py        `Backbone`: documents in, hidden states out
+    image_backbone.py  the same for documents with images
     packing.py         lays documents out as one sequence, with each shared prefix once
     attention.py       keeps packed documents apart
     prefix_cache.py    keeps frequent prefixes from batch to batch

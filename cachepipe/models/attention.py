@@ -1,6 +1,6 @@
 """Attention that keeps packed documents apart, without a tokens x tokens mask.
 
-The model requests its masks as usual and receives a `_PackedMask`, which it passes to each layer. The `_PackedMask`
+The model requests its masks as usual and receives a `PackedMask`, which it passes to each layer. The `PackedMask`
 carries the layer's masking rule, such as a sliding window. Because it is an argument of the layer, it is still
 available when gradient checkpointing reruns the layer in the backward pass.
 
@@ -44,7 +44,7 @@ def documents(packing: Packing, *, eager: bool, varlen: bool) -> Iterator[None]:
     `eager`, through the model's own attention function, which implements soft caps and attention sinks.
     """
     AttentionInterface.register(PER_DOCUMENT, _attend)
-    AttentionMaskInterface.register(PER_DOCUMENT, _PackedMask)
+    AttentionMaskInterface.register(PER_DOCUMENT, PackedMask)
     token = _current.set((packing, eager, varlen))
     try:
         yield
@@ -64,7 +64,7 @@ def one_document_per_row() -> Iterator[None]:
         replaced.find_packed_sequence_indices = search
 
 
-class _PackedMask:
+class PackedMask:
     """Replaces an attention mask. `request` holds the arguments that the model passed to the mask function."""
 
     def __init__(self, **request: Any) -> None:
@@ -73,7 +73,8 @@ class _PackedMask:
         # A sliding window includes the current token. Models with chunked attention are never packed.
         self.window: int = request.get("local_size") or sys.maxsize
         self.lookback = self.window - 1 if max(lengths) > self.window else -1  # -1 is no limit
-        self.is_plain = not request.get("use_vmap")  # with use_vmap, the model has a mask function of its own
+        # With use_vmap, the model has a mask function of its own.
+        self.is_plain = not (request.get("use_vmap") or self.packing.has_own_masks)
         # Each document's number of keys. The part of a shared prefix that lies outside the window is left out.
         self.lengths = [min(length, new + self.window - 1) for length, new in zip(lengths, own, strict=True)]
         self.key_rows = None  # the row of each key, if prefixes are shared
@@ -86,8 +87,17 @@ class _PackedMask:
             self.starts = move(torch.tensor(offsets, dtype=torch.int32), request["device"])
         # Consecutive documents of equal sizes go through attention as one batch: (queries, keys, documents).
         self.runs = [(*sizes, len(list(run))) for sizes, run in groupby(zip(own, self.lengths, strict=True))]
-        self._masks: dict[tuple[int, torch.device], Tensor | None] = {}
+        if self.packing.has_own_masks:
+            self.runs = [(length, length, 1) for length in lengths]
+        if self.packing.on_mask:
+            self.packing.on_mask(self)
+        self._masks: dict[tuple[int, int, torch.device], Tensor | None] = {}
         self._bands: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+
+    def allows(self, query: int, key: int) -> bool:
+        """Return whether the model's own rule lets one row attend to another."""
+        indices = torch.tensor([0, 0, query, key], device=self._request["device"])
+        return bool(self._request["mask_function"](*indices))
 
     def in_blocks(self, length: int) -> bool:
         """Return whether to process a document's queries in blocks, to avoid a T x T mask or score matrix."""
@@ -107,17 +117,19 @@ class _PackedMask:
             self._bands[key] = like.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(like.dtype).min)
         return self._bands[key][None, None, :queries, reach + queries - keys : reach + queries]
 
-    def mask(self, length: int, device: torch.device) -> Tensor | None:
-        """Return the mask for a single document of this length, or None if sdpa's `is_causal` is sufficient."""
-        if (length, device) not in self._masks:
+    def mask(self, start: int, length: int, device: torch.device) -> Tensor | None:
+        """Return the mask for the document that starts at a row, or None if sdpa's `is_causal` is sufficient."""
+        start *= self.packing.has_own_masks
+        if (start, length, device) not in self._masks:
             alone: dict[str, Any] = {"q_length": length, "kv_length": length, "attention_mask": None, "device": device}
-            self._masks[length, device] = (eager_mask if self.eager else sdpa_mask)(**self._request | alone)
-        return self._masks[length, device]
+            alone |= {"q_offset": start, "kv_offset": start} if start else {}
+            self._masks[start, length, device] = (eager_mask if self.eager else sdpa_mask)(**self._request | alone)
+        return self._masks[start, length, device]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # the lengths differ in every batch
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _PackedMask, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: PackedMask, **options: Any
 ) -> tuple[Tensor, None]:
     """Attend within each document. Takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
     layout, packing = attention_mask, attention_mask.packing
@@ -138,19 +150,19 @@ def _attend(
     query_sizes, key_sizes = ([run[side] * run[2] for run in layout.runs] for side in (0, 1))
     parts = query.split(query_sizes, 2), key.split(key_sizes, 2), value.split(key_sizes, 2)
     outputs = []
-    for (queries, keys, count), *run in zip(layout.runs, *parts, strict=True):
+    for (queries, keys, count), start, *run in zip(layout.runs, accumulate([0, *key_sizes[:-1]]), *parts, strict=True):
         batch = (each.squeeze(0).unflatten(1, (count, -1)).transpose(0, 1) for each in run)
         if queries < keys or (is_plain and layout.in_blocks(keys)):
             # On a GPU, sdpa with both a mask and grouped queries would save a score for each key of the prefix.
             repeats_keys = layout.eager or (queries < keys and query.device.type != "cpu")
             output = _attend_in_blocks(attend if repeats_keys else _sdpa, module, layout, options, *batch)
         else:
-            output = attend(module, *batch, layout.mask(keys, query.device), **options)[0]
+            output = attend(module, *batch, layout.mask(start, keys, query.device), **options)[0]
         outputs.append(output.flatten(0, 1))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
 
 
-def _gathered(key: Tensor, value: Tensor, layout: _PackedMask) -> list[Tensor]:
+def _gathered(key: Tensor, value: Tensor, layout: PackedMask) -> list[Tensor]:
     """Turn the keys and values of the computed rows into those of whole documents, each [1, heads, tokens, width]."""
     packing, dtype = layout.packing, autocast_dtype(key.device, key.dtype)
     rows = [each.squeeze(0).transpose(0, 1).to(dtype) for each in (key, value)]
@@ -166,7 +178,7 @@ def _gathered(key: Tensor, value: Tensor, layout: _PackedMask) -> list[Tensor]:
 def _attend_in_blocks(
     attend: Any,
     module: nn.Module,
-    layout: _PackedMask,
+    layout: PackedMask,
     options: dict[str, Any],
     query: Tensor,
     key: Tensor,
@@ -193,7 +205,7 @@ def _sdpa(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor,
     return output.transpose(1, 2), None
 
 
-def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: _PackedMask, scale: float | None) -> Tensor:
+def _attend_varlen(query: Tensor, key: Tensor, value: Tensor, layout: PackedMask, scale: float | None) -> Tensor:
     """Attend within all documents in one launch of torch's flash attention, which needs a GPU and half precision.
 
     Where a document has more keys than queries, the kernel aligns its causal mask and window with the last key.

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import accumulate, takewhile
@@ -58,7 +58,7 @@ class Backbone:
 
         With `share_prefixes`, a batch computes each prefix once, if `probe` finds that this gives the same states.
         """
-        self.model, self.device, self._forced, self._may_share = model, device, layout, share_prefixes
+        self.model, self.device, self.forced_layout, self._may_share = model, device, layout, share_prefixes
         self.layout: Layout = "padded"
         self.shares_prefixes = False
         self.counts = TokenCounts()  # since the probe
@@ -94,6 +94,17 @@ class Backbone:
         """
         if self.layout != "padded":
             return self.run_packed(self.pack(documents, kept), hidden_layers, positions=positions)
+        return self.run_padded(documents, hidden_layers, positions=positions)
+
+    def run_padded(
+        self,
+        documents: Sequence[Tensor],
+        hidden_layers: Iterable[str] = (),
+        *,
+        positions: Tensor | None = None,
+        more: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        """As `run`, for the `padded` layout. The model gets `more` inputs too, which override our own."""
         lengths = [len(document) for document in documents]
         require_positions(self._position_limit, max(lengths), self.model.name_or_path)
         self.counts.add(sum(lengths), sum(lengths))
@@ -102,7 +113,7 @@ class Backbone:
             self._hook_layers(stack, states, hidden_layers)
             # Right padding needs no mask, because attention is causal.
             stack.enter_context(attention.one_document_per_row())
-            self._forward(input_ids=pad_sequence(list(documents), batch_first=True))
+            self._forward(**{"input_ids": pad_sequence(list(documents), batch_first=True), **(more or {})})
         rows = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0]
         rows = rows if positions is None else rows[positions]
         return {layer: values.flatten(0, 1)[move(rows, values.device)] for layer, values in states.items()}
@@ -117,9 +128,14 @@ class Backbone:
         return packing
 
     def run_packed(
-        self, packing: Packing, hidden_layers: Iterable[str] = (), *, positions: Tensor | None = None
+        self,
+        packing: Packing,
+        hidden_layers: Iterable[str] = (),
+        *,
+        positions: Tensor | None = None,
+        more: Mapping[str, Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        """As `run`, for any layout except `padded`."""
+        """As `run_padded`, for any other layout."""
         inputs: dict[str, Any] = {"input_ids": packing.input_ids[None], "position_ids": packing.position_ids[None]}
         states: dict[str, Tensor] = {}
         with ExitStack() as stack:
@@ -134,7 +150,7 @@ class Backbone:
                 starts = torch.tensor([0, *accumulate(packing.lengths)], dtype=torch.int32)
                 inputs |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
                 inputs |= {"max_length_q": max(packing.lengths), "max_length_k": max(packing.lengths)}
-            self._forward(**inputs)
+            self._forward(**inputs | dict(more or {}))
         return {layer: packing.of_tokens(values[0], positions) for layer, values in states.items()}
 
     def prefix_cache(self, hidden_layers: Collection[str] = ()) -> PrefixCache | None:
@@ -191,6 +207,15 @@ class Backbone:
             self.shares_prefixes = shares
 
     @contextmanager
+    def in_layout(self, layout: Layout) -> Iterator[None]:
+        """Temporarily give the model the attention of another layout. `self.layout` stays, since a loader reads it."""
+        before, self._config._attn_implementation = self._config._attn_implementation, self._attention_for(layout)
+        try:
+            yield
+        finally:
+            self._config._attn_implementation = before
+
+    @contextmanager
     def plain(self) -> Iterator[None]:
         """Temporarily restore the model's own attention and blocks, for generation, exports and other direct calls."""
         with ExitStack() as stack:
@@ -239,12 +264,14 @@ class Backbone:
         self.check_lm_head(documents[1])
         self._require_causal(self._random_ids(generator, 2, 16))
         separate = self.run(documents)["final"]
-        if self._forced == "auto" and not _close(self.run([documents[0]])["final"], separate[:5], self._tolerance()):
+        if self.forced_layout == "auto" and not is_close(
+            self.run([documents[0]])["final"], separate[:5], self.tolerance()
+        ):
             raise InputError(
                 f"{self.model.name_or_path} gives different hidden states for a document in a batch. If the cause is "
                 'rounding, set its layout to "packed" or "padded", which skips this check.'
             )
-        for layout in self._packed_layouts() if self._forced != "padded" else ():
+        for layout in self._packed_layouts() if self.forced_layout != "padded" else ():
             self._use(layout)
             if self._packs(documents, separate):
                 break
@@ -275,15 +302,15 @@ class Backbone:
         """
         texts[1, :5] = texts[0, :5]
         first, second = (self.run([text])["final"][:5] for text in texts)
-        if not _close(first, second, self._tolerance()):
+        if not is_close(first, second, self.tolerance()):
             raise InputError(f"{self.model.name_or_path} attends to future tokens. Give a causal language model.")
 
     def _report_layout(self) -> None:
         """Raise if the requested layout cannot work, and log a message if a slow layout is used."""
         name, on_gpu = self.model.name_or_path, self.device.type == "cuda"
-        if self.layout == "padded" and self._forced == "packed":
+        if self.layout == "padded" and self.forced_layout == "packed":
             raise InputError(f'{name} cannot keep packed documents apart. Remove layout = "packed".')
-        if self.layout == "padded" and self._forced == "auto":
+        if self.layout == "padded" and self.forced_layout == "auto":
             level = logging.WARNING if on_gpu else logging.INFO
             log.log(level, "%s cannot keep packed documents apart, so its batches are padded.", name)
         if self.layout == "per_document" and "varlen" in self._packed_layouts():
@@ -304,7 +331,7 @@ class Backbone:
         with self.plain(), self._lm_head.register_forward_pre_hook(lambda _, args: entered.append(args[0])):
             live = self._forward(input_ids=input_ids[None])[0]
         rebuilt = self.lm_head().logits(entered[0][0])[:, : live.shape[1]] if entered else None
-        if rebuilt is None or not _close(rebuilt, live.to(rebuilt.device), self._tolerance()):
+        if rebuilt is None or not is_close(rebuilt, live.to(rebuilt.device), self.tolerance()):
             raise InputError(
                 f"{self.model.name_or_path} changes its logits in a way that cachepipe cannot reproduce: only a bias, "
                 "a scale and a soft cap are supported."
@@ -314,8 +341,10 @@ class Backbone:
         """Restore the original frequencies of dynamic rotary embeddings.
 
         transformers keeps the frequencies of the longest input so far, so a document's states would otherwise depend on
-        earlier documents.
+        earlier documents. Multimodal RoPE likewise keeps the offsets of the last images.
         """
+        if getattr(self.model.base_model, "rope_deltas", None) is not None:
+            self.model.base_model.rope_deltas = None
         for rotary in self._dynamic_ropes:
             for name in [name for name in vars(rotary) if name.endswith("max_seq_len_cached")]:
                 prefix = name.removesuffix("max_seq_len_cached")  # the layer type, if each type has its own RoPE
@@ -331,7 +360,10 @@ class Backbone:
 
     def _use(self, layout: Layout) -> None:
         self.layout = layout
-        self._config._attn_implementation = attention.PER_DOCUMENT if layout in _OUR_ATTENTION else self._own_attention
+        self._config._attn_implementation = self._attention_for(layout)
+
+    def _attention_for(self, layout: Layout) -> str:
+        return attention.PER_DOCUMENT if layout in _OUR_ATTENTION else self._own_attention
 
     def _hook_layers(self, stack: ExitStack, states: dict[str, Tensor], hidden_layers: Iterable[str]) -> None:
         """Add hooks that put each layer's output into `states`, until `stack` closes."""
@@ -374,8 +406,8 @@ class Backbone:
         def poison(_: nn.Module, __: object, output: Tensor) -> Tensor:
             return torch.cat([output[:, : len(documents[0])] * math.nan, output[:, len(documents[0]) :]], 1)
 
-        with self._trying(f"use the {self.layout} layout"):
-            if self._forced != "auto" or _close(self.run(documents)["final"], separate, self._tolerance()):
+        with self.trying(f"use the {self.layout} layout"):
+            if self.forced_layout != "auto" or is_close(self.run(documents)["final"], separate, self.tolerance()):
                 with self.model.get_input_embeddings().register_forward_hook(poison):
                     return bool(self.run(documents)["final"][len(documents[0]) :].isfinite().all())
         return False
@@ -396,17 +428,17 @@ class Backbone:
         def poison(_: nn.Module, __: object, output: Tensor) -> Tensor:
             return torch.cat([output[:, :13], output[:, 13:14] * math.nan, output[:, 14:]], 1)  # the second document
 
-        with self._trying("share prefixes"):
+        with self.trying("share prefixes"):
             found = self.run_packed(measured, positions=last)["final"]
             self._key_bytes = sum(sizes)
             separate = self.run_packed(Packing.separate(documents), positions=last)["final"]
-            if sizes and _close(found, separate, self._tolerance()):
+            if sizes and is_close(found, separate, self.tolerance()):
                 with self.model.get_input_embeddings().register_forward_hook(poison):
                     return int(self.run_packed(packing, positions=last)["final"].isfinite().all(1).sum()) >= 5
         return False
 
     @contextmanager
-    def _trying(self, what: str) -> Iterator[None]:
+    def trying(self, what: str) -> Iterator[None]:
         """Log an error from a kernel that cannot run here, or from a model that builds its own masks, and go on."""
         try:
             yield
@@ -435,11 +467,11 @@ class Backbone:
     def _half_precision(self) -> bool:
         return self._lm_head.weight.dtype != torch.float32 or torch.is_autocast_enabled(self.device.type)
 
-    def _tolerance(self) -> float:
+    def tolerance(self) -> float:
         return 0.1 if self._half_precision() else 0.02 if self.device.type == "cuda" else 1e-3  # a GPU may use TF32
 
 
-def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     """Compare states [N, H] by their median relative error, since rounding routes a few tokens to other experts.
 
     NaN counts as close, because the run reports it later with the name of the document.

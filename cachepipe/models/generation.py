@@ -13,15 +13,18 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from cachepipe.config.training import SampleSettings
-from cachepipe.core.documents import Reply
+from cachepipe.core.documents import Reply, Tokenized
 from cachepipe.core.grammar import Cursor, Grammar
+from cachepipe.core.images import Spans
 from cachepipe.core.prefixes import Ids
 from cachepipe.errors import CachepipeError
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.devices import is_out_of_memory
+from cachepipe.models.image_backbone import padded_image_inputs
 from cachepipe.models.introspection import config_setting, text_config
 from cachepipe.models.loading import Model
 from cachepipe.models.prefix_cache import PrefixCache
+from cachepipe.models.processor import Processor
 from cachepipe.models.sampler import Sampler, Text
 from cachepipe.models.slots import continue_in_slots
 
@@ -48,6 +51,8 @@ def generate(
     vocab_size: int,
     kept: PrefixCache | None = None,
     grammars: Sequence[Grammar | None] = (),
+    images: Sequence[Spans] = (),
+    processor: Processor | None = None,
 ) -> list[Reply]:
     """Sample a reply to each prompt, and return the replies in the order of `prompts`.
 
@@ -55,32 +60,39 @@ def generate(
     reply together reach `max_length`, which may be given per prompt. The EOS token is included. Only ids below
     `vocab_size` are sampled. Each prompt has its own seed, so its reply does not depend on the rest of the batch.
     Pass `kept` to keep frequent prefixes from one call to the next. `grammars` may have one for each prompt, which
-    its reply then follows.
+    its reply then follows. `images` may have each prompt's, with the spans that the model's `processor` writes.
 
     If the backbone shares prefixes, a waiting prompt takes over the batch slot of a finished text, so pass several
-    batches of prompts at once. Other models, and texts longer than `backbone.widest_batch()`, run in padded batches.
+    batches of prompts at once. Other models, texts with images and texts longer than `backbone.widest_batch()` run in
+    padded batches.
     """
     kept = kept or backbone.prefix_cache()
-    sampler = Sampler(settings, vocab_size, eos_ids, backbone.model.name_or_path)
+    sampler = Sampler(
+        settings, vocab_size, eos_ids, backbone.model.name_or_path, processor.reserved_ids if processor else ()
+    )
     rooms = np.subtract(max_length, [len(prompt) for prompt in prompts]).tolist()
     texts = [
         Text(prompt, len(prompt), len(prompt) + settings.longest_reply(room), seed, grammar)
         for prompt, room, seed, grammar in zip(prompts, rooms, seeds, grammars or [None] * len(prompts), strict=True)
     ]
+    for text, spans in zip(texts, images, strict=False):
+        text.images = spans
     # With latent attention, transformers may cache a latent that is far smaller than the keys and values.
     has_slots = kept is not None and not config_setting(text_config(backbone.model), "kv_lora_rank")
     widest = backbone.widest_batch()
     size = batch_size(backbone, settings)  # halved after running out of memory, for this call only
-    groups = [sorted(texts, key=lambda text: text.start)]  # a stack. A batch is always taken from a single group.
+    by_length = sorted(texts, key=lambda text: text.start)
+    # A stack. A batch is always taken from a single group.
+    groups = [[text for text in by_length if bool(text.images) == has_images] for has_images in (True, False)]
     with _without_generation_defaults(backbone.model):
         while groups:
             if not (waiting := [text for text in groups.pop() if text.room()]):
                 continue
-            if has_slots and (batch := [text for text in waiting if text.room(widest)]):
+            if has_slots and not waiting[0].images and (batch := [text for text in waiting if text.room(widest)]):
                 run = partial(continue_in_slots, backbone, batch, sampler, size, kept)
             else:
                 batch = [text for text in waiting[:size] if text.room(widest)] or waiting[:1]
-                run = partial(_continue_padded, backbone, batch, sampler)
+                run = partial(_continue_padded, backbone, batch, sampler, processor)
             if _fits_in_memory(run):
                 taken = set(batch)
                 groups += [[text for text in waiting if text not in taken], batch]
@@ -149,7 +161,7 @@ class _OwnLimits(StoppingCriteria):
         return self._ends <= input_ids.shape[1]
 
 
-def _continue_padded(backbone: Backbone, texts: Sequence[Text], sampler: Sampler) -> None:
+def _continue_padded(backbone: Backbone, texts: Sequence[Text], sampler: Sampler, processor: Processor | None) -> None:
     """Continue the texts as one batch in transformers.
 
     A finished text keeps running with its batch. A batch of several texts therefore pauses before its longest text
@@ -159,7 +171,13 @@ def _continue_padded(backbone: Backbone, texts: Sequence[Text], sampler: Sampler
     limits = [int(min(text.room(), room)) for text in texts]
     uniforms = torch.stack([text.uniforms(max(limits)) for text in texts]).to(backbone.device)
     seeded = _SeededTokens(sampler, uniforms, [text.cursor() for text in texts])
-    padded = _generate_padded(backbone, [text.ids for text in texts], seeded, limits, sampler.eos_ids).cpu().numpy()
+    prompts, inputs = [text.ids for text in texts], {}
+    if texts[0].images:
+        assert processor
+        shown = processor.with_pixels([Tokenized.prompt(each.ids, each.images) for each in texts])
+        prompts, spans = [each.input_ids for each in shown], [each.images for each in shown]
+        inputs = padded_image_inputs(list(map(len, prompts)), spans, backbone.model.dtype, "left")
+    padded = _generate_padded(backbone, prompts, inputs, seeded, limits, sampler.eos_ids).cpu().numpy()
     logprobs = torch.stack(seeded.logprobs, 1).cpu().numpy()
     sampler.require_finite(logprobs)
     for text, row, row_logprobs, limit in zip(texts, padded, logprobs, limits, strict=True):
@@ -167,7 +185,12 @@ def _continue_padded(backbone: Backbone, texts: Sequence[Text], sampler: Sampler
 
 
 def _generate_padded(
-    backbone: Backbone, prompts: list[Ids], seeded: _SeededTokens, limits: list[int], eos_ids: Sequence[int]
+    backbone: Backbone,
+    prompts: list[Ids],
+    image_inputs: dict[str, Tensor],
+    seeded: _SeededTokens,
+    limits: list[int],
+    eos_ids: Sequence[int],
 ) -> Tensor:
     """Run transformers' `generate` on left-padded prompts. Returns the new ids, with padding after each end."""
     pad_left = partial(pad_sequence, batch_first=True, padding_side="left")
@@ -182,6 +205,7 @@ def _generate_padded(
         output: Tensor = backbone.model.generate(
             input_ids=input_ids.to(backbone.device),
             attention_mask=attention_mask.to(backbone.device),
+            **{name: tensor.to(backbone.device) for name, tensor in image_inputs.items()},
             generation_config=config,
             logits_processor=LogitsProcessorList([seeded]),
             stopping_criteria=StoppingCriteriaList([_OwnLimits(ends.to(backbone.device))]),

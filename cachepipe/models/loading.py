@@ -48,6 +48,7 @@ class ModelSource:
     role: str
     settings: ModelSettings
     index_dir: Path | None = None  # the folder that caches the hash of large weight files
+    sees_images: bool = False  # whether to load an image tower that transformers could leave out
 
     def __post_init__(self) -> None:
         """Reject paths that are often given by mistake: a file, a cache or a run's folder."""
@@ -184,6 +185,28 @@ class ModelSource:
         with self._explain_errors():
             files = map_weight_files(self._location, self.revision)
         return {name: partial(read_one, name, file) for name, file in files.items()}
+
+    def has_file(self, name: str) -> bool:
+        """Return whether the model has a file of this name, in its folder or on the Hub."""
+        return self._find_file(name) is not None
+
+    def json_file(self, name: str) -> dict[str, Any]:
+        """Read one of the model's JSON files, or else that of an adapter's base model. A missing file is empty."""
+        if path := self._find_file(name):
+            with self._explain_errors():
+                return dict(json.loads(path.read_bytes()))
+        return self._base.json_file(name) if self.adapter_base not in (None, self._location) else {}
+
+    def _find_file(self, name: str) -> Path | None:
+        if self.folder:
+            return self.folder / name if self._has_file(name) else None
+        with self._explain_errors():
+            path = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        return Path(path) if path else None
+
+    def with_images(self, has_images: bool) -> "ModelSource":
+        """Return the source from which to load the model for data that `has_images`, or that has none."""
+        return replace(self, sees_images=True) if has_images else self
 
     def generation_config(self, default: Any = None) -> Any:
         """Load the model's generation config. If it has none, return `default` or an empty one."""
@@ -429,6 +452,10 @@ class ModelSource:
     def _auto_class(self) -> Any:
         """Choose the class that loads this model: a causal LM if there is one, or else an image-and-text model."""
         kind, remote_classes = type(self.config), getattr(self.config, "auto_map", ())
+        if self.sees_images:
+            if kind not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or self.config.is_encoder_decoder:
+                raise InputError(f"The data has images, and {self.name} reads only text. Give an image-text model.")
+            return AutoModelForImageTextToText
         if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote_classes:
             return AutoModelForCausalLM
         if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not self.config.is_encoder_decoder:

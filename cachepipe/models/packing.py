@@ -29,6 +29,7 @@ class Packing:
     position_ids: Tensor  # [rows]
     lengths: list[int]  # of each document, in the order of the rows
     own: list[int]  # how many of each document's last tokens are rows
+    order: Sequence[int] = ()  # each document's index among those that were given
     # The remaining fields are for shared prefixes. Rows from a `PrefixCache` are numbered after the computed rows.
     document_rows: list[Ids] = field(default_factory=list)  # the row of each token, for each document in `lengths`
     token_rows: Ids | None = None  # the same for all documents, concatenated in the caller's order
@@ -36,13 +37,15 @@ class Packing:
     # Sees each layer's keys and values [rows, heads, width], and its window.
     on_keys: Callable[[Tensor, Tensor, int], None] | None = None
     attend: Callable[..., Tensor] | None = None  # replaces attention, for decoding
+    has_own_masks: bool = False  # whether a document's mask depends on its tokens, and not only on its length
+    on_mask: Callable[[Any], None] | None = None  # sees each mask that the model requests
 
     @classmethod
     def separate(cls, documents: Sequence[Tensor]) -> "Packing":
         """Concatenate whole documents."""
         lengths = [len(document) for document in documents]
         positions = torch.cat([torch.arange(length) for length in lengths])
-        return cls(torch.cat(list(documents)), positions, lengths, lengths)
+        return cls(torch.cat(list(documents)), positions, lengths, lengths, range(len(lengths)))
 
     @classmethod
     def shared(cls, documents: Sequence[Tensor], kept: PrefixCache | None = None) -> "Packing":
@@ -69,6 +72,7 @@ class Packing:
             torch.cat([torch.arange(start, len(texts[index])) for index, start in starts.items()]),
             [len(texts[index]) for index in starts],
             [len(texts[index]) - start for index, start in starts.items()],
+            list(starts),
             [rows[index] for index in starts] if is_shared else [],
             token_rows if is_shared else None,
             kept.exchange(texts, rows, read) if kept else None,

@@ -11,6 +11,7 @@ from torch import Tensor
 from cachepipe.config.training import SampleSettings
 from cachepipe.core.documents import Reply
 from cachepipe.core.grammar import Cursor, Grammar, apply_masks_
+from cachepipe.core.images import Spans
 from cachepipe.core.prefixes import Ids
 from cachepipe.core.tensors import seeded_uniforms
 from cachepipe.errors import CachepipeError
@@ -26,6 +27,7 @@ class Text:
     end: int  # the length at which the text is finished
     seed: Sequence[int]
     grammar: Grammar | None
+    images: Spans = ()
     logprobs: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))
 
     def room(self, max_length: float = np.inf) -> int:
@@ -61,6 +63,7 @@ class Sampler:
     vocab_size: int
     eos_ids: Sequence[int]
     model_name: str
+    banned_ids: Sequence[int] = ()  # the tokens that may stand only in an image
 
     def draw(self, scores: Tensor, uniforms: Tensor, cursors: Sequence[Cursor | None]) -> tuple[Tensor, Tensor]:
         """Return a token [batch] for each row of `scores`, and its log-probability, without waiting for the device.
@@ -71,6 +74,10 @@ class Sampler:
         note_progress()
         logits, temperature, top_p = scores[:, : self.vocab_size], self.settings.temperature, self.settings.top_p
         finite = logits.amax(1).isfinite()
+        if self.banned_ids:
+            logits = logits.clone()
+            for id_ in self.banned_ids:
+                logits[:, id_ : id_ + 1] = -torch.inf
         if any(cursors):
             logits = apply_masks_(logits.clone(), [cursor.mask() if cursor else None for cursor in cursors])
         if temperature:

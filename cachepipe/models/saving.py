@@ -14,6 +14,7 @@ from cachepipe.errors import CachepipeError, first_line
 from cachepipe.models.comparing import logit_error, mean_kl, plain_logits, portable_attention
 from cachepipe.models.generation import eos_token_ids
 from cachepipe.models.loading import Model, ModelSource
+from cachepipe.models.processor import Processor, has_processor
 
 LARGE_MODEL_BYTES = 2**26
 
@@ -44,9 +45,11 @@ def convert_weights_(model: Model, dtype: torch.dtype) -> None:
         config.dtype = dtype
 
 
-def save_tokenizer_files(tokenizer: Any, folder: Path) -> None:
-    """Save a tokenizer beside a model, in a form that both transformers 4 and transformers 5 can load."""
+def save_tokenizer_files(tokenizer: Any, folder: Path, processor: Processor | None = None) -> None:
+    """Save a tokenizer and any processor beside a model, in a form that both transformers 4 and 5 can load."""
     tokenizer.save_pretrained(folder)
+    if processor:
+        processor.save(folder)
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_bytes())
     if settings.get("tokenizer_class") == "TokenizersBackend":
@@ -65,12 +68,14 @@ def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def complete_folder(folder: Path, model: Model, tokenizer: Any, turn_end_ids: Sequence[int]) -> None:
+def complete_folder(
+    folder: Path, model: Model, tokenizer: Any, turn_end_ids: Sequence[int], processor: Processor | None = None
+) -> None:
     """Add what serving engines need to a saved model: the EOS ids, the older config keys and the tokenizer."""
     if turn_end_ids:
         _add_eos_ids(folder, eos_token_ids(model.generation_config, tokenizer, turn_end_ids))
     _add_older_config_keys(folder)
-    save_tokenizer_files(tokenizer, folder)
+    save_tokenizer_files(tokenizer, folder, processor)
 
 
 def _add_eos_ids(folder: Path, eos_ids: Sequence[int]) -> None:
@@ -119,7 +124,7 @@ def _older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
 def saved_source(folder: Path, settings: ModelSettings) -> ModelSource:
     """Describe a model that was saved with these settings, for loading on the CPU."""
     own = ModelSettings(trust_remote_code=settings.trust_remote_code, attention=portable_attention(settings.attention))
-    return ModelSource(str(folder), "student", own)
+    return ModelSource(str(folder), "student", own, sees_images=has_processor(folder))
 
 
 def check_folder(folder: Path, input_ids: Tensor, expected: Tensor, tolerance: float, settings: ModelSettings) -> float:

@@ -131,6 +131,7 @@ def prune_model(recipe: Recipe) -> PruneResult:
     device = available_devices(student.devices, role="student")[0]
     ledger = open_ledger(name, recipe.storage)
     ledger.require_manifest()
+    ledger.refuse_images("`prune`", "Use a cache of text alone, or give `train` --keep-layers.")
     tokenizer = checked_tokenizer(source, [ledger])
     identity = {
         "student": {"weights": source.fingerprint, "tokenizer": _hashed(student.tokenizer), "dtype": student.dtype},

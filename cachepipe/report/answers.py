@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from cachepipe.report.page import columns, tag
+from cachepipe.report.page import columns, pictures, tag
 from cachepipe.results.wording import answer_lines, answers_note, verdict_text
 
 if TYPE_CHECKING:  # `--help` imports this module, and must not load pydantic
@@ -51,7 +51,7 @@ def _disagreement(name: str, item: Disagreement) -> list[Markup]:
         if text is not None
     )
     prompt = tag("div", item.prompt, class_="text unlearned")
-    return [tag("h3", item.source), prompt, tag("div", *cells, class_="grid")]
+    return [tag("h3", item.source), *pictures(item.images), prompt, tag("div", *cells, class_="grid")]
 
 
 def _mark(right: bool | None) -> Markup:

@@ -2,17 +2,19 @@
 
 import torch
 from markupsafe import Markup
+from tokenizers import Tokenizer
 
 from cachepipe.cache.assets import read_tokenizer
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.reader import Entry, UnitReader
 from cachepipe.cache.sharing import without_folders
+from cachepipe.core.documents import Document
 from cachepipe.core.targets import SparseTargets
 from cachepipe.errors import DamagedCacheError
 from cachepipe.report.charts import histogram
-from cachepipe.report.page import page, table, tag, tiles
+from cachepipe.report.page import page, pictures, table, tag, tiles
 from cachepipe.report.preview import preview
-from cachepipe.results.inspection import InspectResult, Preview
+from cachepipe.results.inspection import InspectResult
 from cachepipe.results.wording import cache_rows
 from cachepipe.runtime.logs import size_text
 
@@ -37,7 +39,7 @@ def cache_page(summary: InspectResult, samples: list[Markup], *, refresh: bool =
         "health": health[summary.ok],
         "documents": f"{summary.documents:,}",
         "loss tokens": f"{summary.loss_tokens:,}",
-        "size": size_text(summary.shard_bytes),
+        "size": size_text(summary.shard_bytes + summary.image_bytes),
         "bytes per token": size and f"{size:.1f}",
         "dropped": f"{sum(summary.dropped.values()):,}",
     }
@@ -67,9 +69,8 @@ def sample_sections(ledger: Ledger) -> list[Markup]:
         if not entries:
             return []
         tokenizer = read_tokenizer(ledger)
-        shown = [
-            preview(entry.load(()), tokenizer, limit=_SHOWN_TOKENS) for entry in _spread(entries, _SHOWN_DOCUMENTS)
-        ]
+        documents = [entry.load(()) for entry in _spread(entries, _SHOWN_DOCUMENTS)]
+        shown = [part for each in documents for part in _document_section(each, tokenizer)]
         charts = _charts(entries)
     except DamagedCacheError as error:
         problem = _without_location(str(error), ledger.store.location)
@@ -83,7 +84,7 @@ def sample_sections(ledger: Ledger) -> list[Markup]:
         tag("div", *charts, class_="grid"),
         tag("h2", "Documents"),
         tag("p", legend, class_="note"),
-        *(part for each in shown for part in _document_section(each)),
+        *shown,
     ]
 
 
@@ -118,8 +119,9 @@ def _charts(entries: list[Entry]) -> list[Markup]:
     return charts
 
 
-def _document_section(shown: Preview) -> list[Markup]:
-    """Return a document's heading and text, with each learned token shaded by the teacher's highest probability."""
+def _document_section(document: Document, tokenizer: Tokenizer) -> list[Markup]:
+    """Return a document's heading, images and text. A learned token is shaded by the teacher's highest probability."""
+    shown = preview(document, tokenizer, limit=_SHOWN_TOKENS)
     spans = [
         tag(
             "span",
@@ -130,4 +132,9 @@ def _document_section(shown: Preview) -> list[Markup]:
         )
         for token in shown.tokens
     ]
-    return [tag("h3", f"{shown.source} · {shown.split}"), tag("div", *spans, " …" if shown.cut else "", class_="text")]
+    images = pictures([span.image.thumbnail() for span in document.images])
+    return [
+        tag("h3", f"{shown.source} · {shown.split}"),
+        *images,
+        tag("div", *spans, " …" if shown.cut else "", class_="text"),
+    ]

@@ -16,7 +16,7 @@ _FRAME = Markup("""<!doctype html>
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 {refresh}<title>{title}</title>
 <style>{style}</style>
 </head>
@@ -52,6 +52,8 @@ svg .rule { stroke: var(--line); } svg rect { fill: var(--first); }
 svg polyline { fill: none; stroke: currentColor; stroke-width: 1.6; } svg circle { fill: currentColor; }
 .series0 { color: var(--first); } .series1 { color: var(--second); }
 .text { font: 13px/1.8 ui-monospace, monospace; white-space: pre-wrap; }
+.pictures { display: flex; flex-wrap: wrap; gap: 8px; align-items: start; margin: 0 0 8px; }
+.pictures img { max-width: 100%; border: 1px solid var(--line); border-radius: 4px; }
 .unlearned { color: var(--soft); }
 .learned { border-bottom: 2px solid var(--first);
   background: color-mix(in srgb, var(--first) calc(var(--confidence) * 45%), transparent); }
@@ -69,6 +71,12 @@ def page(kind: str, title: str, parts: Iterable[Markup], *, refresh: bool = Fals
     """Return a whole HTML page with `parts` as its body. With `refresh`, it reloads itself every 15 seconds."""
     reload = Markup('<meta http-equiv="refresh" content="15">\n') if refresh else ""
     return printable(_FRAME.format(kind=kind, title=title, style=_STYLE, refresh=reload, body=Markup("\n").join(parts)))
+
+
+def pictures(thumbnails: Sequence[str]) -> list[Markup]:
+    """Return a row of images, or nothing if there are none. The page's policy loads only `data:` URLs."""
+    images = [Markup('<img src="{}" alt="Image {}">').format(url, number) for number, url in enumerate(thumbnails, 1)]
+    return [tag("div", *images, class_="pictures")] if images else []
 
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:

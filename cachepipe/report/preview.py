@@ -7,12 +7,14 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from cachepipe.cache.assets import read_tokenizer
+from cachepipe.cache.format.records import image_name
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.reader import Cache
 from cachepipe.core.documents import Document
+from cachepipe.core.images import SHOWN_AS
 from cachepipe.core.targets import SparseTargets, Targets
 from cachepipe.errors import InputError
-from cachepipe.results.inspection import Preview, Token
+from cachepipe.results.inspection import Preview, ShownImage, Token
 
 _GUESSES = 3
 _CHUNK_ROWS = 64  # exact targets expand to [rows, V], so only this many are taken at once
@@ -30,9 +32,15 @@ def preview(document: Document, tokenizer: Tokenizer, *, limit: int | None = Non
     """Decode a document, or only its first `limit` tokens."""
 
     def decode(*ids: int) -> str:
-        return str(tokenizer.decode(list(ids), skip_special_tokens=False))
+        runs = groupby(ids, lambda id_: id_ < 0)  # a negative id is an image
+        return "".join(
+            SHOWN_AS * len(list(run)) if is_image else tokenizer.decode(list(run), skip_special_tokens=False)
+            for is_image, run in runs
+        )
 
-    pairs = list(zip(document.input_ids.tolist(), document.loss_mask.tolist(), strict=True))[:limit]
+    whole = document.tokenized().collapsed()
+
+    pairs = list(zip(whole.input_ids.tolist(), whole.loss_mask.tolist(), strict=True))[:limit]
     runs = [(decode(*(id_ for id_, _ in run)), learned) for learned, run in groupby(pairs, key=lambda pair: pair[1])]
     # The targets have one row for each learned token, in order.
     loss_tokens = sum(learned for _, learned in pairs)
@@ -41,10 +49,25 @@ def preview(document: Document, tokenizer: Tokenizer, *, limit: int | None = Non
     tokens = []
     for id_, learned in pairs:
         guesses = [(decode(guess), prob) for guess, prob in next(likeliest, [])] if learned else []
-        tokens.append(Token(text=stream.step(tokenizer, id_) or "", learned=learned, guesses=guesses))
-    read = decode(*document.teacher_view.input_ids.tolist()) if document.teacher_view else None
-    cut = len(pairs) < len(document.input_ids)
-    return Preview(source=document.source, split=document.split, runs=runs, tokens=tokens, cut=cut, teacher_text=read)
+        text = SHOWN_AS if id_ < 0 else stream.step(tokenizer, id_) or ""
+        tokens.append(Token(text=text, learned=learned, guesses=guesses))
+    read = decode(*document.teacher_view.collapsed().input_ids.tolist()) if document.teacher_view else None
+    cut = len(pairs) < len(whole.input_ids)
+    images = [
+        ShownImage(
+            file=image_name(each.key), width=each.width, height=each.height, bytes=each.size, tokens=stop - start
+        )
+        for each, start, stop, _ in document.images
+    ]
+    return Preview(
+        source=document.source,
+        split=document.split,
+        runs=runs,
+        tokens=tokens,
+        cut=cut,
+        teacher_text=read,
+        images=images,
+    )
 
 
 def _likeliest_tokens(targets: Targets) -> Iterator[list[tuple[int, float]]]:

@@ -13,7 +13,7 @@ from cachepipe.data import public_name
 from cachepipe.report.answers import answer_tables, disagreement_sections
 from cachepipe.report.charts import curves
 from cachepipe.report.drafts import payoff_lines, payoff_verdict, run_notes
-from cachepipe.report.page import columns, page, table, tag, tiles
+from cachepipe.report.page import columns, page, pictures, table, tag, tiles
 from cachepipe.report.worst import worst_sections
 from cachepipe.results.answers import Answers
 from cachepipe.results.base import Metrics
@@ -204,7 +204,7 @@ def _examples(path: Path) -> list[Markup]:
             for when in ("before", "after")
             if when in example
         )
-        parts.append(tag("div", *texts, class_="grid"))
+        parts += [*pictures(example.get("images", ())), tag("div", *texts, class_="grid")]
     return (
         [
             tag("h2", "What the student writes"),

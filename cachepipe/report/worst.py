@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from cachepipe.report.page import columns, tag
+from cachepipe.report.page import columns, pictures, tag
 from cachepipe.results.models import DocumentToken, WorstDocument
 from cachepipe.results.wording import number_text
 from cachepipe.training.worst import badness
@@ -24,6 +24,7 @@ def worst_sections(documents: list[WorstDocument], label: str) -> list[Markup]:
         spans = [_span(token, label, darkest) for token in document.tokens]
         parts += [
             tag("h3", f"{document.source} · {loss}"),
+            *pictures(document.images),
             tag("div", "… " * document.cut_before, *spans, " …" * document.cut_after, class_="text"),
             tag("div", _costliest(document.tokens, label), class_="guesses"),
         ]

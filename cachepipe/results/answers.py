@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from cachepipe.results.base import Result
+from cachepipe.results.base import Result, Thumbnails
 
 
 class Estimate(Result):
@@ -48,6 +48,7 @@ class Disagreement(Result):
 
     source: str
     prompt: str
+    images: Thumbnails = ()
     reply: str
     finished: bool
     teacher: str | None

@@ -1,8 +1,11 @@
 """The base class of all results, and the metrics that several of them hold."""
 
-from typing import Any
+from operator import not_
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+
+Thumbnails = Annotated[tuple[str, ...], Field(exclude_if=not_, repr=False)]  # small copies of images, as `data:` URLs
 
 
 class Result(BaseModel):

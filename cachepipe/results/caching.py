@@ -14,6 +14,8 @@ class DocumentCounts(Result):
     tokens: int
     loss_tokens: int
     shard_bytes: int
+    images: int = 0  # distinct ones
+    image_bytes: int = 0
     hidden: list[str]
     dropped: dict[str, int]
     altered: dict[str, int]

@@ -30,6 +30,16 @@ class Token(Result):
     guesses: list[tuple[str, float]]
 
 
+class ShownImage(Result):
+    """One image of a document. `file` is its path in the cache, and `tokens` the length of the teacher's span."""
+
+    file: str
+    width: int
+    height: int
+    bytes: int
+    tokens: int
+
+
 class Preview(Result):
     """A decoded document."""
 
@@ -39,6 +49,7 @@ class Preview(Result):
     tokens: list[Token]
     cut: bool  # whether the document has more tokens than are shown
     teacher_text: str | None  # the teacher's whole input, if the teacher had extra context
+    images: list[ShownImage]
 
 
 class InspectResult(CacheResult):

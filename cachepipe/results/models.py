@@ -1,7 +1,7 @@
 """The results of the commands that measure, prune, sample from and export a model."""
 
 from cachepipe.results.answers import Answers
-from cachepipe.results.base import Metrics, Result
+from cachepipe.results.base import Metrics, Result, Thumbnails
 from cachepipe.results.drafts import DraftFacts, Payoff
 
 
@@ -39,6 +39,7 @@ class WorstDocument(Result):
     tokens: list[DocumentToken]
     cut_before: bool
     cut_after: bool
+    images: Thumbnails = ()
 
 
 class EvalResult(MetricsWithErrors):

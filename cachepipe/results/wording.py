@@ -172,6 +172,7 @@ def count_rows(counts: DocumentCounts) -> dict[str, object]:
         "altered": listed(counts.altered) or None,
         "not read": listed(counts.unread) or None,
         "shards": size_text(counts.shard_bytes) + each,
+        "images": f"{counts.images:,}, in {size_text(counts.image_bytes)}" if counts.images else None,
         "aligned": f"{aligned / counts.loss_tokens:.1%} of the learned tokens have the teacher's target"
         if aligned
         else None,

@@ -17,10 +17,11 @@ from cachepipe.config.recipe import Recipe
 from cachepipe.config.training import SampleSettings
 from cachepipe.core.documents import Reply
 from cachepipe.core.grammar import Grammar
+from cachepipe.core.images import Spans
 from cachepipe.core.prefixes import Ids
 from cachepipe.engines.base import Engine, Sampling
 from cachepipe.engines.long_rope import original_length, vllm_rope_factors
-from cachepipe.engines.server import Server
+from cachepipe.engines.server import Server, refuse_images_on_server
 from cachepipe.engines.vllm_engine import VllmEngine
 from cachepipe.errors import InputError
 from cachepipe.models.backbone import Backbone
@@ -29,6 +30,7 @@ from cachepipe.models.generation import CPU_BATCH_SIZE, batch_size, eos_token_id
 from cachepipe.models.loading import Model, ModelSource
 from cachepipe.models.placement import load_teacher_backbone
 from cachepipe.models.prefix_cache import PrefixCache
+from cachepipe.models.processor import Processor
 from cachepipe.models.vocabulary import id_range
 from cachepipe.student.build import StudentSpec, load_for_inference
 from cachepipe.student.calibration import calibration_documents
@@ -46,6 +48,7 @@ class Question(NamedTuple):
     source: str
     grammar: Grammar | None = None
     needs_logprobs: bool = False
+    images: Spans = ()
 
 
 class Replier(Protocol):
@@ -81,9 +84,10 @@ def rope_factors(recipe: Recipe, source: ModelSource) -> str | None:
         return server.rope_factors
 
 
-def start_replier(recipe: Recipe, source: ModelSource, tokenizer: Any) -> Replier:
+def start_replier(recipe: Recipe, source: ModelSource, tokenizer: Any, processor: Processor | None = None) -> Replier:
     """Load the teacher or the student that `source` names, in the engine that `recipe.teacher` chooses."""
     engines, vocab_size = recipe.teacher, id_range(tokenizer.get_vocab())
+    source = source.with_images(bool(processor))
     devices = available_devices(source.settings.devices, role=source.role)
     if engines.runs_in == "transformers":
         if source.role == "teacher":
@@ -94,17 +98,19 @@ def start_replier(recipe: Recipe, source: ModelSource, tokenizer: Any) -> Replie
             model = load_for_inference(student, dtype, devices[0], calibration_documents(recipe, devices[0]))
             backbone = _student_backbone(model, recipe.student, devices[0])
         eos_ids = eos_token_ids(backbone.model.generation_config, tokenizer)
-        return TransformersReplier(backbone, recipe.sample, eos_ids, vocab_size, backbone.prefix_cache())
+        return TransformersReplier(backbone, recipe.sample, eos_ids, vocab_size, backbone.prefix_cache(), processor)
     if source.role == "student" and (changes := recipe.student.changes()):
         raise InputError(f"An engine runs the student as it is stored, so leave student.{min(changes)} out.")
     eos_ids = eos_token_ids(source.generation_config(GenerationConfig.from_model_config(source.config)), tokenizer)
     requests = engines.requests or _REQUESTS
     engine: Engine
     if engines.server:
+        if processor:
+            refuse_images_on_server(engines)
         engine = Server(source, engines, requests)
     else:
         settings = engines.model_copy(update={"dtype": source.settings.dtype})
-        engine = VllmEngine(source, settings, devices[: engines.span], None)
+        engine = VllmEngine(source, settings, devices[: engines.span], None, processor=processor)
     # Replies are saved in order, so queue more than can run at once. Otherwise one long reply would idle the engine.
     return EngineReplier(engine, recipe.sample, eos_ids, vocab_size, 4 * requests)
 
@@ -127,6 +133,7 @@ class TransformersReplier:
     eos_ids: Sequence[int]
     vocab_size: int
     kept: PrefixCache | None
+    processor: Processor | None = None
     ahead: int = 0
 
     @property
@@ -145,6 +152,8 @@ class TransformersReplier:
             vocab_size=self.vocab_size,
             kept=self.kept,
             grammars=[each.grammar for each in questions],
+            images=[each.images for each in questions],
+            processor=self.processor,
         )
 
     def close(self) -> None:
@@ -165,7 +174,7 @@ class EngineReplier:
 
     def start(self, questions: Sequence[Question]) -> Callable[[], list[Reply]]:
         try:
-            pending = [self.engine.reply(each.prompt, self._sampling(each)) for each in questions]
+            pending = [self.engine.reply(each.prompt, self._sampling(each), each.images) for each in questions]
         except InputError as error:  # raised later, so that the earlier replies are saved first
             return partial(_raise, error)
         return lambda: [self._known(wait()) for wait in pending]

@@ -32,6 +32,7 @@ from cachepipe.data import (
     TeacherContext,
     Tokens,
     chat_fields,
+    image_fields,
     make_renderer,
     open_corpus,
     policy_field,
@@ -41,6 +42,7 @@ from cachepipe.engines.chat_server import ChatServer
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import fit_length, teacher_positions
 from cachepipe.models.loading import ModelSource, teacher_source
+from cachepipe.models.processor import processor_for
 from cachepipe.results.models import SampleResult
 from cachepipe.runtime.local_output import LocalOutput, local_out, read_record, write_record
 from cachepipe.runtime.logs import progress
@@ -200,16 +202,18 @@ def _sample_tokens(recipe: Recipe, source: ModelSource, output: SampleOutput, be
     """Sample token ids from a model in transformers, in vLLM, or on a server that takes them."""
     data, tokenizer = fit_length(recipe.data, source), source.tokenizer()
     plan = _plan(recipe, data, output, begun, is_teacher=source.role == "teacher")
+    processor = processor_for(source, tokenizer, has_images=plan.corpus.has_images)
     if source.role == "teacher":
-        renderer = make_renderer(tokenizer, data, plan.context, teacher_positions(source), plan.splitter)
+        renderer = make_renderer(tokenizer, data, plan.context, teacher_positions(source), plan.splitter, processor)
     else:
-        renderer = Renderer(tokenizer, data)
+        renderer = Renderer(tokenizer, data, processor)
     identity = {
         "model": source.fingerprint,
         "template": renderer.template_fingerprint,
         **plan.identity,
         **_model_record(recipe, source),
         **_rope_record(recipe, source, begun, is_done=output.path.exists()),
+        **({"processor": processor.fingerprint} if processor else {}),
     }
     own_id = None
     # A file that was begun without policies goes on without them.
@@ -220,7 +224,7 @@ def _sample_tokens(recipe: Recipe, source: ModelSource, output: SampleOutput, be
     result = output.finished(identity)
     checked_rows = warn_of_prompts(plan.corpus, renderer, max_new_tokens=recipe.sample.max_new_tokens)
     if result is None:
-        with closing(start_replier(recipe, source, tokenizer)) as replier:
+        with closing(start_replier(recipe, source, tokenizer, processor)) as replier:
             result = _write_all(job.plan, output, lambda start: _ahead(_ask(job, replier, start), replier.ahead), warn)
         if result.rows > checked_rows or BROKEN_REPLY in result.dropped:
             _warn_of_rows(result, recipe)
@@ -346,7 +350,8 @@ def _ask(job: _TokenJob, replier: Replier, start: int) -> Iterator[Chunk]:
             for repeat in range(settings.samples):
                 asked.append((row, replace(prompt, grammar=grammar)))
                 seed = settings.seed, number, repeat
-                questions.append(Question(shown, max_length, seed, prompt.source, grammar, bool(job.student_id)))
+                beside = grammar, bool(job.student_id), prompt.for_teacher.images
+                questions.append(Question(shown, max_length, seed, prompt.source, *beside))
         yield Chunk(
             len(rows), dropped, renderer.unread(rows), len(asked), partial(lines, asked, replier.start(questions))
         )
@@ -413,7 +418,8 @@ def _answered(row: Row, document: Tokenized) -> Content:
     if isinstance(row.content, Chat):
         return Tokens(document.input_ids, document.loss_mask, row.content.split, sampled=True, original=row.content)
     if isinstance(row.content, Tokens):
-        return replace(row.content, input_ids=document.input_ids, loss_mask=document.loss_mask, sampled=True)
+        own = {name: getattr(document, name) for name in ("input_ids", "loss_mask", "images")}
+        return replace(row.content, **own, sampled=True)
     return row.content
 
 
@@ -427,6 +433,7 @@ def _reply_fields(job: _TokenJob, row: Row, document: Tokenized, *, is_finished:
         "origin": row.origin or document.source,
         "decoded": tokenizer.decode(reply),
         "finish_reason": "stop" if is_finished else "length",
+        **image_fields(document.images),
     }
     original = row.content.original if isinstance(row.content, Tokens) else row.content
     if isinstance(original, Chat):

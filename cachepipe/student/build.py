@@ -22,6 +22,7 @@ from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.introspection import blocks, text_parameters
 from cachepipe.models.lazy import Weights, materialize, releasing_memory
 from cachepipe.models.loading import Model, ModelSource
+from cachepipe.models.processor import Processor
 from cachepipe.models.quantization.choosing import choose_schemes, unsupported_share
 from cachepipe.models.quantization.layers import add_rounding_, round_weights_
 from cachepipe.models.quantization.saving import require_library
@@ -46,6 +47,7 @@ class StudentSpec:
     lineage: Lineage | None = None  # of the model that training makes
     compiled: bool = False
     learns_context: bool = False  # whether a teacher saw text that the student does not
+    processor: Processor | None = None  # if the data has images
 
     @property
     def fuses_blocks(self) -> bool:
@@ -127,7 +129,7 @@ def build_student(spec: StudentSpec, device: torch.device, weights: Weights = "c
             if check and (share := unsupported_share(model)) >= 0.01:
                 log.warning("%.0f%% of the blocks' matrices are not linear layers, and stay unquantised.", 100 * share)
         if spec.lora.rank and not adapter:
-            own_base = settings.changes() or settings.trainable or source.adapter_base
+            own_base = settings.changes() or settings.trains_base or source.adapter_base
             adapter = Adapter(add_lora(model, spec.lora), None if own_base else source, source.file_stamps())
     drop_inner_stops_(model.generation_config, spec.tokenizer, spec.turn_end_ids)
     _choose_trainable(model, spec, adapted=adapter is not None)
@@ -147,7 +149,7 @@ def load_for_inference(
     """
     if not spec.settings.changes():
         return spec.source.load(dtype, device_map=device)
-    settings = spec.settings.model_copy(update={"trainable": [], "frozen": []})
+    settings = spec.settings.model_copy(update={"trainable": [], "frozen": [], "train_image_tower": False})
     model = build_student(replace(spec, settings=settings, lora=LoraSettings()), device).model
     if settings.quantize:  # the fp32 weights are rounded, as in an export
         materialize(model, device)
@@ -170,7 +172,7 @@ def _take_adapter(model: Model, spec: StudentSpec, *, on_meta: bool) -> tuple[Mo
         return model, None
     config = loaded_lora(model, source.name)
     is_kept = config.target_modules and spec.lora in (LoraSettings(), LoraSettings(rank=config.r))
-    if settings.changes() or settings.trainable or not is_kept:
+    if settings.changes() or settings.trains_base or not is_kept:
         log.info("The adapter %s is merged into its base, since the settings change the model.", source.name)
         weights = base_weights(model.state_dict()) if on_meta else merged_weights(model, model.state_dict())
         return surgery.rebuild(model, model.config, weights), None
@@ -185,9 +187,11 @@ def _choose_trainable(model: Model, spec: StudentSpec, *, adapted: bool) -> None
     """Set `requires_grad` from the recipe's patterns, and convert the trainable weights to fp32."""
     settings = spec.settings
     chosen = surgery.matching(model, settings.trainable, key="student.trainable")
+    text = text_parameters(model)
     if adapted or not settings.trainable:
         chosen |= {parameter for parameter in model.parameters() if parameter.requires_grad}
-    chosen = (chosen - surgery.matching(model, settings.frozen, key="student.frozen")) & text_parameters(model)
+    chosen = (chosen & text) | (set(model.parameters()) - text if settings.train_image_tower else set())
+    chosen -= surgery.matching(model, settings.frozen, key="student.frozen")
     if not chosen:
         raise InputError("student.trainable and student.frozen leave nothing to train.")
     for parameter in model.parameters():

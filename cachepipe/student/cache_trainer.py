@@ -209,6 +209,7 @@ class CacheTrainer(Trainer):
             log.warning("Give processing_class=tokenizer, or nothing checks that the model has the cache's token ids.")
             tokenizer = None
         for ledger in ledgers:
+            ledger.refuse_images("CacheTrainer", "Use `cachepipe train`.")
             identity, counts, name = ledger.plan.identity, ledger.require_manifest().counts, name or "The model"
             require_positions(position_limit(self.model), counts.longest_document, name)
             if tokenizer is None:

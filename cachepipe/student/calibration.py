@@ -26,11 +26,21 @@ def calibration_tokens(settings: StudentSettings, device: torch.device) -> int:
     return DEFAULT_CPU_TOKENS if device.type == "cpu" else DEFAULT_GPU_TOKENS
 
 
+def refuse_calibration_with_images(settings: StudentSettings) -> None:
+    if settings.scheme and settings.scheme.is_calibrated:
+        raise InputError(
+            f"{settings.quantize} calibrates its activations' scales on text, and the data has images.",
+            "Set student.weight_only = true, or choose another --quantize.",
+        )
+
+
 def calibration_documents(recipe: Recipe, device: torch.device) -> list[Tensor]:
     """Return the documents that `train` would calibrate the recipe's student on, from the recipe's first cache."""
     if not (tokens := calibration_tokens(recipe.student, device)):
         return []
     ledgers = [open_ledger(name, recipe.storage) for name in recipe.train.manifests[:1]]
+    if any(ledger.plan.identity.has_images for ledger in ledgers):
+        refuse_calibration_with_images(recipe.student)
     examples = [example for ledger in ledgers for example in training_sample(ZippedCaches.of(ledger))]
     if not examples:
         raise InputError(

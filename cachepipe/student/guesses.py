@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cachepipe.core.images import inside_spans
 from cachepipe.core.targets import ExactTargets, LMHead, SparseTargets, Targets
 from cachepipe.training.data.collate import LossGroup, MicroBatch
 from cachepipe.training.worst import Guesses, ShownDocument, ShownToken, WorstDocuments, badness
@@ -43,11 +44,15 @@ def add_worst(worst: WorstDocuments, batch: MicroBatch, group: LossGroup, scored
         if not worst.would_keep(loss):
             break
         places = group.positions[rows] + 1 - sum(map(len, batch.input_ids[:index]))
-        input_ids = batch.input_ids[index]
+        input_ids, spans = batch.input_ids[index], batch.images[index] if batch.images else ()
+        if spans:  # each is shown as its first token
+            inside = torch.from_numpy(inside_spans(len(input_ids), spans))
+            input_ids, places = input_ids[~inside], places - inside.cumsum(0)[places]
         start, stop = _worst_stretch(len(input_ids), places, scored.losses[rows])
         shown = slice(int((places < start).sum()), int((places < stop).sum()))
         tokens = _decode(input_ids[start:stop], places[shown] - start, scored[rows][shown], tokenizer)
-        worst.add(ShownDocument(batch.sources[index], loss, len(places), tokens, start > 0, stop < len(input_ids)))
+        cuts, images = (start > 0, stop < len(input_ids)), [span.image.thumbnail() for span in spans]
+        worst.add(ShownDocument(batch.sources[index], loss, len(places), tokens, *cuts, images))
 
 
 def _worst_stretch(length: int, places: Tensor, losses: Tensor) -> tuple[int, int]:

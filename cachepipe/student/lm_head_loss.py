@@ -163,7 +163,7 @@ def _collate_unevaluated(whole: set[int], prompts: EvaluatedPrompts, documents: 
 
 
 def _tokenized(document: Document) -> Tokenized:
-    return Tokenized(_checked(document).input_ids.numpy(), document.loss_mask.numpy(), document.split, document.source)
+    return _checked(document).tokenized()
 
 
 def _content_hash(document: Tokenized) -> int:
@@ -173,4 +173,6 @@ def _content_hash(document: Tokenized) -> int:
 def _checked(document: object) -> Document:
     if not isinstance(document, Document):
         raise InputError("CacheTrainer's data must be a cache from cachepipe.open_cache, or documents of one.")
+    if document.images:
+        raise InputError(f"{document.source} has images, which CacheTrainer does not support. Use `cachepipe train`.")
     return document

@@ -21,6 +21,7 @@ from cachepipe.core.documents import Tokenized
 from cachepipe.core.prefixes import Ids
 from cachepipe.core.targets import ExactTargets, LMHead, SparseTargets, Targets
 from cachepipe.core.tensors import block_rows, chunk_rows, move
+from cachepipe.data import fitted
 from cachepipe.errors import InputError
 from cachepipe.kernels.blocks import expects_fused
 from cachepipe.losses.chunked import Term
@@ -33,7 +34,8 @@ from cachepipe.models.costs import FlopCounter, rough_activations, traced_activa
 from cachepipe.models.devices import compute_dtype
 from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.generation import CPU_BATCH_SIZE, eos_token_ids, generate
-from cachepipe.models.introspection import blocks, layer_widths, lm_head_layer, position_limit
+from cachepipe.models.image_backbone import ImageBackbone, probed_for_images
+from cachepipe.models.introspection import blocks, layer_widths, lm_head_layer, position_limit, text_parameters
 from cachepipe.models.loading import Model
 from cachepipe.models.quantization.layers import rounded_once
 from cachepipe.models.transforms.lora import has_lora_dropout, set_lora_dropout
@@ -51,7 +53,7 @@ from cachepipe.student.metrics import (
     warn_of_moved_student,
     withheld,
 )
-from cachepipe.training.data.collate import LossGroup, MicroBatch, PrefixGrouping
+from cachepipe.training.data.collate import ImageGrouping, LossGroup, MicroBatch, PrefixGrouping
 from cachepipe.training.objective import TOKENS, Costs, Footprint, Objective
 from cachepipe.training.run_folder.metrics import add_up
 from cachepipe.training.worst import WorstDocuments
@@ -72,6 +74,7 @@ class DistillObjective(Objective):
     model: Model
     generates_text = True
     _has_warned = False
+    _for_images: ImageBackbone | None = None  # set by `prepare`
 
     def __init__(
         self,
@@ -105,19 +108,29 @@ class DistillObjective(Objective):
         if student.spec.settings.quantize:  # fake quantisation must round the fp32 weights, as the export will
             self.gather_dtype = None
         self.calibration_tokens = calibration_tokens(student.spec.settings, device)
+        self._tower_names: list[str] = []  # of the image tower's weights that train
+        if student.spec.settings.train_image_tower:
+            text, named = text_parameters(self.model), self.model.named_parameters()
+            self._tower_names = [name for name, weight in named if weight.requires_grad and weight not in text]
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         with self.autocast():
             by_group = zip(batch.groups, self._states(batch, self.widths), strict=True)
             sums = add_up([self._group_sums(states, group) for group, states in by_group])
-        # Under FSDP all ranks must have gradients for the same weights, whichever caches their documents came from.
-        loss = sums["loss"] + sum(0 * weight.sum() for weight in self.matches.parameters())
+        # Under FSDP all ranks must have gradients for the same weights, whichever caches their documents came from, and
+        # whether or not they have images.
+        optional = [*self.matches.parameters(), *map(self.model.get_parameter, self._tower_names)]
+        loss = sums["loss"] + sum(0 * weight.sum() for weight in optional)
         return loss, {name: value.detach() for name, value in sums.items()}
 
     def _states(self, batch: MicroBatch, layers: Collection[str]) -> list[dict[str, Tensor]]:
         """Return, for each group, the states [N, H] of `final` and the `layers` that predict its loss tokens."""
         positions = [group.positions for group in batch.groups]
-        states = self.backbone.run(batch.input_ids, layers, positions=torch.cat(positions))
+        if batch.images:
+            assert self._for_images
+            states = self._for_images.run(batch.input_ids, batch.images, layers, positions=torch.cat(positions))
+        else:
+            states = self.backbone.run(batch.input_ids, layers, positions=torch.cat(positions))
         if len(positions) == 1:
             return [states]
         parts = [values.split([len(each) for each in positions]) for values in states.values()]
@@ -268,14 +281,15 @@ class DistillObjective(Objective):
 
     def generate_replies(self, documents: Sequence[Tokenized], max_new_tokens: int) -> list[tuple[str, str]]:
         tokenizer, limit = self.student.spec.tokenizer, position_limit(self.model)[0] or sys.maxsize
-        prompts = [document.input_ids[: min(_prompt_length(document), limit - 1)] for document in documents]
+        documents = [fitted(each, self.processor) for each in documents] if self.processor else documents
+        prompts = [document.first(min(_prompt_length(document), limit - 1)) for document in documents]
         pairs = zip(prompts, self._greedy(prompts, max_new_tokens, in_lockstep=True), strict=True)
-        return [(tokenizer.decode(prompt.tolist()), tokenizer.decode(reply.tolist())) for prompt, reply in pairs]
+        return [(prompt.shown(tokenizer.decode), tokenizer.decode(reply.tolist())) for prompt, reply in pairs]
 
-    def greedy_replies(self, prompts: Sequence[Ids], max_new_tokens: int, *, in_lockstep: bool) -> list[Ids]:
+    def greedy_replies(self, prompts: Sequence[Tokenized], max_new_tokens: int, *, in_lockstep: bool) -> list[Ids]:
         return self._greedy(prompts, max_new_tokens, in_lockstep=in_lockstep)  # FSDP's entry points must not nest
 
-    def _greedy(self, prompts: Sequence[Ids], max_new_tokens: int, *, in_lockstep: bool) -> list[Ids]:
+    def _greedy(self, prompts: Sequence[Tokenized], max_new_tokens: int, *, in_lockstep: bool) -> list[Ids]:
         """Generate greedy replies.
 
         `in_lockstep`, generation does not stop at an end token and the batch size is fixed, so that all ranks make the
@@ -288,12 +302,14 @@ class DistillObjective(Objective):
         with self.generating(), torch.compiler.set_stance("force_eager"):
             replies = generate(
                 self.backbone,
-                prompts,
+                [each.input_ids for each in prompts],
                 [[0]] * len(prompts),
                 SampleSettings(temperature=0, max_new_tokens=max_new_tokens, batch_size=size),
                 max_length=position_limit(self.model)[0] or sys.maxsize,
                 eos_ids=() if in_lockstep else eos_ids,
                 vocab_size=len(tokenizer),
+                images=[each.images for each in prompts],
+                processor=self.processor,
             )
         return [ids[: np.append(np.isin(ids, eos_ids), True).argmax() + 1] for ids, _ in replies]
 
@@ -315,6 +331,9 @@ class DistillObjective(Objective):
             self.backbone.probe(list(self.widths))
             if self.student.spec.fuses_blocks:
                 self.backbone.fuse()
+            if for_images := probed_for_images(self.backbone, self.student.spec.processor):
+                self._for_images, self.processor = for_images, for_images.processor
+                self.shares_images = for_images.own.shares_prefixes
 
     def calibrate(self, documents: Sequence[Tensor], budget: int) -> None:
         with self.autocast(), torch.compiler.set_stance("force_eager"):
@@ -328,6 +347,9 @@ class DistillObjective(Objective):
 
     def prefix_grouping(self, budget: int) -> PrefixGrouping | None:
         return partial(self.backbone.prefix_batches, budget=budget) if self.backbone.shares_prefixes else None
+
+    def image_grouping(self, budget: int) -> ImageGrouping | None:
+        return partial(self._for_images.batches, budget=budget) if self._for_images else None
 
     def set_dropout(self, *, active: bool) -> None:
         set_lora_dropout(self.model, active=active)
@@ -401,4 +423,5 @@ def _checks(own: OwnTokens | None, targets: Sequence[Targets | Tensor]) -> dict[
 def _prompt_length(document: Tokenized) -> int:
     """Return the number of tokens before the first loss token. For plain text, the first few are the prompt."""
     first_learned = int(document.loss_mask.argmax()) if document.loss_mask.any() else len(document.input_ids)
-    return min(first_learned if first_learned > 1 else _TEXT_PROMPT_TOKENS, _LONGEST_PROMPT)
+    longest = _LONGEST_PROMPT + sum(span.stop - span.start for span in document.images)
+    return min(first_learned if first_learned > 1 else _TEXT_PROMPT_TOKENS, longest)

@@ -12,6 +12,7 @@ from cachepipe.cache.store.base import HTTP
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import lm_head_layer, position_limit, require_positions
 from cachepipe.models.loading import ModelSource
+from cachepipe.models.processor import Processor, processor_for
 from cachepipe.models.vocabulary import require_same_ids
 
 
@@ -23,11 +24,28 @@ def checked_tokenizer(source: ModelSource, ledgers: Sequence[Ledger], *, may_bor
     tokenizer = cached_tokenizer(ledgers[0]) if may_borrow and not source.has_tokenizer() else source.tokenizer()
     for ledger in ledgers:
         cached = read_tokenizer(ledger).get_vocab()
-        command = retokenize_command(ledger, source) if source.role == "student" else ""
+        command = (
+            retokenize_command(ledger, source)
+            if source.role == "student" and not ledger.plan.identity.has_images
+            else ""
+        )
         check_vocabulary(source, tokenizer, cached, ledger.plan.identity.targets.vocab_size, command)
         if ledger.manifest:
             require_positions(position_limit(source.meta_model), ledger.manifest.counts.longest_document, source.name)
     return tokenizer
+
+
+def checked_processor(source: ModelSource, tokenizer: Any, ledgers: Sequence[Ledger]) -> Processor | None:
+    """Return the model's processor if a cache has images. It must mark them as the cache's own processor does."""
+    records = {ledger.store.location: record for ledger in ledgers if (record := ledger.plan.identity.processor)}
+    processor = processor_for(source, tokenizer, has_images=bool(records))
+    for location, record in records.items():
+        if processor and processor.marker != record.marker:
+            raise InputError(
+                f"{location} marks an image with {record.marker}, and {source.name} does so with {processor.marker}.",
+                "Give a model of the teacher's family.",
+            )
+    return processor
 
 
 def retokenize_command(ledger: Ledger, source: ModelSource) -> str:

@@ -21,6 +21,7 @@ from cachepipe.results.training import TrainPlan, TrainResult
 from cachepipe.student.answers.in_training import answer_test
 from cachepipe.student.answers.overlap import prompt_keys
 from cachepipe.student.build import StudentSpec, build_student, student_id, student_source
+from cachepipe.student.calibration import refuse_calibration_with_images
 from cachepipe.student.chat import ChatFormat, adopt_chat_format, cached_chat_format
 from cachepipe.student.loss_spec import (
     LossSpec,
@@ -34,8 +35,8 @@ from cachepipe.student.loss_spec import (
 )
 from cachepipe.student.objective import DistillObjective
 from cachepipe.student.provenance import FOLDER, Origins, with_lineage, write_provenance
-from cachepipe.student.tokenizer import checked_tokenizer
-from cachepipe.training.data.caches import check_combination, with_teachers_caches
+from cachepipe.student.tokenizer import checked_processor, checked_tokenizer
+from cachepipe.training.data.caches import TrainingData, check_combination, with_teachers_caches
 from cachepipe.training.data.loader import CacheLoader, DataLoader
 from cachepipe.training.data.sampler import ZippedCaches
 from cachepipe.training.job import RunSetup, Trainee, TrainJob, prepare_run, with_defaults
@@ -81,6 +82,8 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
     teachers = [ledger.plan.identity.teacher for ledger in run.data.ledgers]
     run = with_own_teacher_lr(run, source, [each.fingerprint if each else None for each in teachers])
     recipe, data = run.recipe, run.data
+    source = source.with_images(data.has_images)
+    _check_image_settings(recipe, source, data)
 
     needs_id = not dry_run or any(ledger.plan.identity.has_policies for ledger in data.all_ledgers)  # it hashes weights
     own_id = student_id(source, recipe.student, recipe.train.seed) if needs_id else None
@@ -88,8 +91,10 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
     if recipe.train.combine == "join" and not (recipe.train.follow or dry_run):
         ZippedCaches(dict(enumerate(data.ledgers))).check_upfront()
     tokenizer = checked_tokenizer(source, data.all_ledgers, may_borrow=recipe.student.random_init or dry_run)
+    processor = checked_processor(source, tokenizer, data.all_ledgers)
     formats = [cached_chat_format(ledger, tokenizer) for ledger in data.ledgers]
-    student = with_lineage(student_spec(recipe, source, tokenizer, formats), Origins.of_caches(data.ledgers), own_id)
+    student = replace(student_spec(recipe, source, tokenizer, formats), processor=processor)
+    student = with_lineage(student, Origins.of_caches(data.ledgers), own_id)
 
     test = answer_test(recipe, data, student) if recipe.answers.in_training and not dry_run else None
     if test:
@@ -100,9 +105,20 @@ def prepare(recipe: Recipe, *, dry_run: bool = False) -> TrainJob:
         judge_answers=test,
     )
     fingerprints = {"student_weights": run.recorded.get("student_weights") if dry_run else source.fingerprint}
+    if processor:
+        fingerprints["processor"] = processor.fingerprint
     if test or "answers" in run.recorded:  # a run that never judged answers keeps the identity that it has
         fingerprints["answers"] = run.recorded["answers"] if dry_run else test and test.identity()
     return run.job(trainee, fingerprints | settings_identity(recipe, STUDENT_TABLES))
+
+
+def _check_image_settings(recipe: Recipe, source: ModelSource, data: TrainingData) -> None:
+    student = recipe.student
+    if student.train_image_tower and not any(ledger.plan.identity.has_images for ledger in data.ledgers):
+        raise InputError("student.train_image_tower has no effect, since the data has no images. Leave it out.")
+    if data.has_images:
+        _ = source.meta_model  # this refuses a model that reads only text
+        refuse_calibration_with_images(student)
 
 
 def loss_defaults(run: RunSetup) -> Recipe:

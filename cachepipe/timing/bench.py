@@ -65,6 +65,7 @@ def _plan(recipe: Recipe, options: BenchOptions) -> list[_Record]:
         raise InputError("Give --model, once for each model to time.")
     if options.manifest:
         (ledger := open_ledger(options.manifest, recipe.storage)).require_manifest()
+        ledger.refuse_images("`bench`")
         cached = local_teacher(ledger.plan)
         contenders = open_contenders(recipe, options, recipe.teacher.model or (cached.name if cached else None))
         workloads = workloads_from_cache(ledger, recipe, options, contenders)

@@ -47,6 +47,9 @@ def make_collator(objective: Objective, micro_batch_tokens: int | None, dist: Di
         device=dist.device,
         reads_all_states=objective.reads_all_states,
         prefix_grouping=by_prefix if all(dist.gather(by_prefix is not None)) else None,  # all must divide a step alike
+        processor=objective.processor,
+        image_grouping=objective.image_grouping(budget),
+        shares_images=objective.shares_images,
     )
 
 
@@ -131,6 +134,8 @@ def evaluate(objective: Objective, chunks: Iterable[EvalChunk], dist: DistContex
 
 
 def _decoded_bytes(entry: Entry, layers: Collection[str]) -> int:
+    if entry.images():  # pixels are far larger than anything else, so they are processed again for each evaluation
+        return 2**62
     identity = entry.shard.identity
     states = identity.states().get("targets")
     per_token = 8 + sum(row_bytes(identity.hidden[layer]) for layer in layers)
@@ -179,6 +184,10 @@ def record_replies(
     if folder:
         path = folder / EXAMPLES
         earlier = json.loads(path.read_bytes()) if when != "before" and path.exists() else []
-        known = {example["prompt"]: example for example in earlier}
-        examples = [known.get(prompt, {"prompt": prompt}) | {when: reply} for prompt, reply in replies]
+        known = {(each["prompt"], *each.get("images", ())): each for each in earlier}
+        examples = []
+        for document, (prompt, reply) in zip(chosen, replies, strict=False):
+            images = [span.image.thumbnail() for span in document.first(int(document.loss_mask.argmax())).images]
+            new = {"prompt": prompt} | ({"images": images} if images else {})
+            examples.append(known.get((prompt, *images), new) | {when: reply})
         replace_text(path, json.dumps(examples, indent=1) + "\n")

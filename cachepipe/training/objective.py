@@ -18,7 +18,8 @@ from cachepipe.core.documents import Tokenized
 from cachepipe.core.prefixes import Ids
 from cachepipe.models.comparing import TOLERANCES
 from cachepipe.models.costs import Activations
-from cachepipe.training.data.collate import MicroBatch, PrefixGrouping
+from cachepipe.models.processor import Processor
+from cachepipe.training.data.collate import ImageGrouping, MicroBatch, PrefixGrouping
 from cachepipe.training.worst import WorstDocuments
 
 TOKENS = "/tokens"  # the suffix of the key that holds the number of tokens in a sum
@@ -84,6 +85,8 @@ class Objective(nn.Module, ABC):
     generates_text = False  # whether `generate_replies` is implemented
     calibration_tokens = 0  # how many training tokens `calibrate` needs, if it is implemented
     step = 0  # the training step that is being computed, for an objective that samples
+    processor: Processor | None = None  # the model's own, if it reads images
+    shares_images = False  # whether documents with images share prefixes. `prepare` finds that out
     may_share_prefixes = False  # whether the settings allow it. `prepare` finds out whether the model does
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -137,6 +140,10 @@ class Objective(nn.Module, ABC):
         """Return `micro_batches` for the documents' tokens, if a micro-batch computes each shared prefix once."""
         return None
 
+    def image_grouping(self, budget: int) -> ImageGrouping | None:
+        """Return `micro_batches` for documents with images, if the model has a `processor`."""
+        return None
+
     def calibrate(self, documents: Sequence[Tensor], budget: int) -> None:
         """Measure what the model needs to know of the data before step 1. All ranks pass the same documents."""
         raise NotImplementedError
@@ -152,7 +159,7 @@ class Objective(nn.Module, ABC):
         """Return a prompt from each document with the model's reply, for the run's report."""
         raise NotImplementedError
 
-    def greedy_replies(self, prompts: Sequence[Ids], max_new_tokens: int, *, in_lockstep: bool) -> list[Ids]:
+    def greedy_replies(self, prompts: Sequence[Tokenized], max_new_tokens: int, *, in_lockstep: bool) -> list[Ids]:
         """Return the token ids of the model's greedy replies, each with its end token if it has one."""
         raise NotImplementedError
 

@@ -35,6 +35,7 @@ class ShownDocument:
     tokens: list[ShownToken]
     cut_before: bool
     cut_after: bool
+    images: Sequence[str] = ()  # thumbnails, as `data:` URLs
 
 
 class WorstDocuments:

@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
@@ -42,7 +43,16 @@ MAX_UNREAD_NAMES, MAX_UNREAD_NAME_LENGTH, OTHER_UNREAD = 32, 80, "(other fields)
 SPARSE_CODEC = "sparse/2"  # the default, which a new cache gets
 # The keys of `codec.SPARSE_CODECS`. That module imports torch, and this one must not.
 SPARSE_CODEC_NAMES = list(get_args(SparseCodecName))
-TokensCodec = Literal["planes/1", "planes+context/1", "planes+policy/1", "planes+context+policy/1"]
+TokensCodec = Literal[
+    "planes/1",
+    "planes+context/1",
+    "planes+policy/1",
+    "planes+context+policy/1",
+    "planes+images/1",
+    "planes+context+images/1",
+    "planes+policy+images/1",
+    "planes+context+policy+images/1",
+]
 FOR_DRAFT_KEY = "for_draft"  # in a plan's provenance: the draft method that the cache was made for
 RETOKENIZED_KEY = "retokenized"  # this key and the next two are in an identity's `data`
 ROUTE_KEY = "teacher_source"
@@ -63,7 +73,7 @@ class Record(BaseModel):
 class FileRecord(Record):
     """The name, size and checksum of a file. No part of the name may start with a dot, so it stays in the cache."""
 
-    name: str = Field(pattern=r"^(shards|assets)(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+$", max_length=300)
+    name: str = Field(pattern=r"^(shards|assets|images)(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+$", max_length=300)
     size: Count
     checksum: str = Field(pattern=r"^[0-9a-f]{32}$")
 
@@ -151,6 +161,15 @@ class StatesRecord(Record):
     codec: StateCodec
 
 
+class ProcessorRecord(Record):
+    """The processor that wrote the images' tokens, and made the pixels that the teacher saw."""
+
+    name: str  # its class in transformers
+    fingerprint: str  # of its settings
+    marker: str  # the token that the chat template writes for an image
+    changes: dict[str, JsonValue] = {}  # the user's `processor_kwargs`
+
+
 class Identity(Record):
     """Everything that decides what a cache holds. A run may resume a cache only if it has the same identity."""
 
@@ -163,6 +182,7 @@ class Identity(Record):
     tokens_codec: TokensCodec = "planes/1"
     targets: TargetsRecord
     hidden: dict[str, StatesRecord] = {}
+    processor: ProcessorRecord | None = Field(default=None, exclude_if=not_)  # only with images
 
     @field_validator("data")
     @classmethod
@@ -194,9 +214,15 @@ class Identity(Record):
         """Whether documents may have a `policy`."""
         return "+policy" in self.tokens_codec
 
+    @property
+    def has_images(self) -> bool:
+        """Whether documents may have `images`."""
+        return "+images" in self.tokens_codec
+
     def storing(self, *, context: bool, policies: bool) -> Self:
         """Return this identity with the codec that stores these things beside each document's tokens."""
-        return self.model_copy(update={"tokens_codec": f"planes{'+context' * context}{'+policy' * policies}/1"})
+        parts = "+context" * context + "+policy" * policies + "+images" * bool(self.processor)
+        return self.model_copy(update={"tokens_codec": f"planes{parts}/1"})
 
     @property
     def context_dropped(self) -> bool:
@@ -262,6 +288,8 @@ class Counts(Record):
     source_rows: dict[str, Count] = {}  # source name -> rows read from it
     unread: dict[str, Count] = {}  # field or key of a message -> rows in which it is filled and not read
     sampled_by: dict[str, Count] = {}  # a student's id -> the documents whose policy names it
+    images: Count = Field(default=0, exclude_if=not_)  # distinct ones
+    image_bytes: Count = Field(default=0, exclude_if=not_)
 
     @field_validator("unread")
     @classmethod
@@ -322,6 +350,7 @@ class Commit(Record):
     unit: Count
     shards: list[ShardRecord]
     counts: Counts
+    images: list[FileRecord] = Field(default=[], exclude_if=not_)  # that its documents have. Other units may too.
 
     @model_validator(mode="after")
     def _own_files(self) -> Self:
@@ -329,6 +358,8 @@ class Commit(Record):
         names = [file.name for file in self.files()]
         if len(set(names)) < len(names) or not all(name.startswith(f"shards/{self.unit:08d}-") for name in names):
             raise ValueError("it lists a file twice, or one that is not its unit's")
+        if any(file.name != image_name(file.checksum) for file in self.images):
+            raise ValueError("it lists an image under another name than its checksum")
         return self
 
     def files(self) -> list[FileRecord]:
@@ -406,6 +437,10 @@ Kind = TypeVar("Kind", bound=Record)
 
 def commit_name(unit: int) -> str:
     return f"commits/{unit:08d}.json"
+
+
+def image_name(key: str) -> str:
+    return f"images/{key[:2]}/{key}"
 
 
 def file_checksum(path: Path) -> str:

@@ -1,7 +1,7 @@
 """Write and safely read a shard's Arrow file, which has one row per encoded document."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,6 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from cachepipe.cache.format.records import damaged
+from cachepipe.core.images import ImageSpan, inside_spans, keyed_ids
 from cachepipe.errors import CachepipeError, first_line
 
 EncodedDocument = dict[str, Any]  # a document's value in each column of the table
@@ -45,7 +46,13 @@ def document_checksum(encoded: EncodedDocument) -> int:
     return digest.intdigest()
 
 
-def content_hash(input_ids: NDArray[Any], loss_mask: NDArray[np.bool_]) -> int:
+def content_hash(input_ids: NDArray[Any], loss_mask: NDArray[np.bool_], images: Sequence[ImageSpan] = ()) -> int:
+    """Hash a document. An image counts by its key and not by its span, so the hash is the same for every processor."""
+    if images:
+        kept = ~inside_spans(len(input_ids), images)
+        return xxhash.xxh3_64_intdigest(
+            keyed_ids(input_ids, images)[kept].astype("<i8").tobytes() + loss_mask[kept].tobytes()
+        )
     return xxhash.xxh3_64_intdigest(input_ids.astype("<u4").tobytes() + loss_mask.tobytes())
 
 

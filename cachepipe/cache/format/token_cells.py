@@ -1,4 +1,4 @@
-"""The `tokens` cell of a document: its frame and, if the cache's codec has room, the teacher's view and the policy.
+"""The `tokens` cell of a document: its frame and, if the codec has room, its teacher's view, policy and images.
 
 docs/format.md specifies the bytes.
 """
@@ -12,12 +12,25 @@ import numpy as np
 from cachepipe.cache.format.codec import MAX_DOCUMENT_TOKENS, encode_tokens
 from cachepipe.cache.format.packing import pack, unpack
 from cachepipe.cache.format.records import Identity
-from cachepipe.core.documents import Document, Policy
+from cachepipe.core.documents import Document, Policy, Tokenized
 
 POLICY_STEPS = 256  # steps per nat
 _LARGEST_POLICY_CODE = 2**16 - 1
 _ID_BYTES = 8
-_POLICY_SIZE, _CONTEXT_SIZES = struct.Struct("<I"), struct.Struct("<II")
+_COUNT, _CONTEXT_SIZES = struct.Struct("<I"), struct.Struct("<II")
+_IMAGE = struct.Struct("<16sIIIIII")
+
+
+class StoredImage(NamedTuple):
+    """The entry of one image in a cell."""
+
+    key: bytes
+    size: int
+    width: int
+    height: int
+    start: int
+    stop: int
+    view_start: int  # in the teacher's view, or 0 without one
 
 
 class TokenCell(NamedTuple):
@@ -27,31 +40,41 @@ class TokenCell(NamedTuple):
     view: bytes = b""
     view_length: int = 0
     policy: bytes = b""
+    images: tuple[StoredImage, ...] = ()
 
     @classmethod
     def split(cls, data: bytes, identity: Identity) -> Self:
         """Undo `join`. Raises ValueError for invalid bytes."""
-        policy = b""
+        policy, images = b"", tuple[StoredImage, ...]()
+        if identity.has_images:
+            (count,) = _COUNT.unpack(data[: _COUNT.size].ljust(_COUNT.size))
+            if (end := _COUNT.size + count * _IMAGE.size) > len(data):
+                raise ValueError("it has an impossible number of images")
+            images, data = tuple(map(StoredImage._make, _IMAGE.iter_unpack(data[_COUNT.size : end]))), data[end:]
         if identity.has_policies:
-            (size,) = _POLICY_SIZE.unpack(data[: _POLICY_SIZE.size].ljust(_POLICY_SIZE.size))
-            end = _POLICY_SIZE.size + size
+            (size,) = _COUNT.unpack(data[: _COUNT.size].ljust(_COUNT.size))
+            end = _COUNT.size + size
             if end > len(data) or 0 < size <= _ID_BYTES:
                 raise ValueError("its policy has an impossible size")
-            policy, data = data[_POLICY_SIZE.size : end], data[end:]
+            policy, data = data[_COUNT.size : end], data[end:]
         if not identity.has_context:
-            return cls(data, policy=policy)
+            return cls(data, policy=policy, images=images)
         size, length = _CONTEXT_SIZES.unpack(data[: _CONTEXT_SIZES.size].ljust(_CONTEXT_SIZES.size))
         end = _CONTEXT_SIZES.size + size
         if end > len(data) or length > MAX_DOCUMENT_TOKENS or bool(length) != (end < len(data)):
             raise ValueError("its teacher's context has an impossible size")
-        return cls(data[_CONTEXT_SIZES.size : end], data[end:], length, policy)
+        return cls(data[_CONTEXT_SIZES.size : end], data[end:], length, policy, images)
 
     def join(self, identity: Identity) -> bytes:
         """Return the cell in the codec of `identity`, without the parts for which that codec has no room."""
-        data = self.frame
+        data, images = self.frame, [each._replace(view_start=0) for each in self.images]
         if identity.has_context:
-            data = _CONTEXT_SIZES.pack(len(data), self.view_length) + data + self.view
-        return _POLICY_SIZE.pack(len(self.policy)) + self.policy + data if identity.has_policies else data
+            data, images = _CONTEXT_SIZES.pack(len(data), self.view_length) + data + self.view, list(self.images)
+        if identity.has_policies:
+            data = _COUNT.pack(len(self.policy)) + self.policy + data
+        if identity.has_images:
+            data = _COUNT.pack(len(images)) + b"".join(_IMAGE.pack(*each) for each in images) + data
+        return data
 
     @property
     def student_id(self) -> str:
@@ -71,8 +94,16 @@ def encode_cells(documents: Sequence[Document], identity: Identity) -> list[byte
     for document, frame, policy in zip(documents, frames, policies, strict=True):
         view = document.teacher_view if views else None
         cell = TokenCell(frame, next(view_frames) if view else b"", len(view.input_ids) if view else 0, policy)
-        cells.append(cell.join(identity))
+        cells.append(cell._replace(images=_stored_images(document, view)).join(identity))
     return cells
+
+
+def _stored_images(document: Document, view: Tokenized | None) -> tuple[StoredImage, ...]:
+    view_starts = [span.start for span in view.images] if view else [0] * len(document.images)
+    return tuple(
+        StoredImage(bytes.fromhex(image.key), image.size, image.width, image.height, start, stop, view_start)
+        for (image, start, stop, _), view_start in zip(document.images, view_starts, strict=True)
+    )
 
 
 def encode_policies(policies: Sequence[Policy | None]) -> list[bytes]:

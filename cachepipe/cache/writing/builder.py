@@ -18,6 +18,7 @@ from cachepipe.cache.format.table import EncodedDocument, content_hash, document
 from cachepipe.cache.format.token_cells import TokenCell, encode_cells
 from cachepipe.cache.shard import states_checksum
 from cachepipe.core.documents import Document, Tokenized
+from cachepipe.core.images import Spans
 from cachepipe.core.sparsify import SparseRows
 from cachepipe.core.targets import ExactTargets, SparseTargets
 from cachepipe.core.tensor_files import TensorInfo, write_tensors
@@ -50,6 +51,7 @@ class StoredDocument:
 
     encoded: EncodedDocument
     states: dict[str, dict[str, Tensor]]  # name -> suffix -> tensor
+    images: Spans = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class PreparedDocument:
     size: int  # the most bytes that it adds to a shard
     top_mass: float = 0.0  # summed over its loss tokens, unless it is copied
     copied: StoredDocument | None = None
+    images: Spans = ()
 
 
 def require_known_ids(documents: Sequence[Tokenized], vocab_size: int) -> None:
@@ -91,7 +94,7 @@ def encode_documents(documents: Sequence[Document], identity: Identity) -> list[
             "held_out": document.split == "eval",
             "length": len(ids),
             "loss_tokens": loss_tokens,
-            "content_hash": content_hash(ids, loss_mask),
+            "content_hash": content_hash(ids, loss_mask, document.images),
             "tokens": frame,
             "targets": next(targets) if isinstance(document.targets, SparseTargets) else b"",
         }
@@ -180,7 +183,7 @@ class ShardBuilder:
                 if isinstance(each, Document):
                     yield next(new)
                 else:
-                    yield PreparedDocument(each.encoded, each.states, self._size(each.encoded), copied=each)
+                    yield PreparedDocument(each.encoded, each.states, self._size(each.encoded), 0, each, each.images)
 
     def _prepare_new(self, documents: Sequence[Document]) -> Iterator[PreparedDocument]:
         rows = encode_documents(documents, self.identity)
@@ -190,7 +193,7 @@ class ShardBuilder:
             if isinstance(document.targets, ExactTargets):
                 named["targets"] = document.targets.states
             top_mass = _top_mass(document.targets) if isinstance(document.targets, SparseTargets) else 0.0
-            yield PreparedDocument(encoded, named, self._size(encoded), top_mass)
+            yield PreparedDocument(encoded, named, self._size(encoded), top_mass, images=document.images)
 
     def _prepare_layer(self, documents: Sequence[Document], layer: str) -> Sequence[Tensor | dict[str, Tensor]]:
         """Check each document's states at a layer, and encode them if they are compact."""

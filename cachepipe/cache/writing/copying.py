@@ -14,7 +14,7 @@ from cachepipe.cache.reader import Entry, empty_states, load_packed
 from cachepipe.cache.shard import Reading
 from cachepipe.cache.store.local import LocalStore
 from cachepipe.cache.writing.builder import StoredDocument, encode_documents
-from cachepipe.core.documents import Document
+from cachepipe.core.documents import Document, Tokenized
 from cachepipe.core.targets import SparseTargets
 
 
@@ -49,18 +49,20 @@ def read_stored(entry: Entry, max_length: int | None = None) -> StoredDocument |
     A target depends only on earlier tokens, so truncation leaves it valid. Decoded targets encode to the same values.
     """
     if max_length is None or entry.tokens <= max_length:
-        return StoredDocument(entry.shard.table.document(entry.number), read_states(entry))
+        return StoredDocument(entry.shard.table.document(entry.number), read_states(entry), entry.images())
     identity = entry.shard.identity
     packed = load_packed([entry], (), with_targets=identity.targets.sparse)
-    input_ids, loss_mask = packed.input_ids[:max_length], packed.loss_mask[:max_length]
-    if not (loss_tokens := int(loss_mask.sum())):
+    whole = Tokenized(packed.input_ids.numpy(), packed.loss_mask.numpy(), entry.split, packed.sources[0])
+    kept = replace(whole, images=entry.images()).first(max_length)
+    if not (loss_tokens := int(kept.loss_mask.sum())):
         return None
     targets = packed.targets[:loss_tokens] if isinstance(packed.targets, SparseTargets) else None
     view, policy = entry.teacher_view(), packed.policy and packed.policy.first(loss_tokens)
-    document = Document(input_ids, loss_mask, entry.split, packed.sources[0], targets, policy=policy)
-    [encoded] = encode_documents([replace(document, teacher_view=view and view.cut(loss_tokens))], identity)
+    if (view := view and view.cut(loss_tokens)) and len(view.images) < len(kept.images):
+        kept = kept.cut(loss_tokens)  # the view ends with its last loss token, and must have the same images
+    [encoded] = encode_documents([Document.of(replace(kept, teacher_view=view, policy=policy), targets)], identity)
     states = read_states(entry)
     for name, tensors in states.items():
         for suffix in tensors.keys() & ROW_SUFFIXES:
-            tensors[suffix] = tensors[suffix][: loss_tokens if name == "targets" else max_length].clone()
-    return StoredDocument(encoded, states)
+            tensors[suffix] = tensors[suffix][: loss_tokens if name == "targets" else len(kept.input_ids)].clone()
+    return StoredDocument(encoded, states, kept.images)

@@ -28,7 +28,7 @@ from cachepipe.runtime.output import Change, Earlier, Output, differences
 
 log = logging.getLogger(__name__)
 CHECKED_UNITS = 256  # how many of the latest commits are checked on resuming. `Ledger.finish` checks all.
-_OWN_FOLDERS = ("assets", "shards", "commits", "_tmp")
+_OWN_FOLDERS = ("assets", "shards", "images", "commits", "_tmp")
 _OTHERS_FILES = (records.MANIFEST, records.TEACHERS, "config.json", "run.json")
 _DATA_KEYS = ("sources", "data", "template", "unit_rows")  # identity keys that may differ with --reuse
 

@@ -80,6 +80,7 @@ def _facts(plan: Plan, counts: Counts) -> dict[str, str | None]:
         "documents": f"{counts.documents:,}, of which {counts.eval_documents:,} are held out",
         "tokens": f"{counts.tokens:,}, of which {counts.loss_tokens:,} are learned",
         "shards": size_text(counts.shard_bytes),
+        "images": f"{counts.images:,}, in {size_text(counts.image_bytes)}" if counts.images else None,
     }
 
 
@@ -87,6 +88,7 @@ def _revealed(identity: Identity) -> list[str]:
     sentences = {
         "The whole text of every document, including prompts and held-out documents, with its row number and the name "
         "of the file or the folder that was its source.": True,
+        "Every image, as its original file, with any metadata such as the place of a photo.": identity.has_images,
         "The context that only the teacher saw, including its system prompt. The shards hold it as tokens. "
         "`cachepipe select --drop-context` makes a cache without it.": identity.has_context,
         "The effect of context that only the teacher saw. The context itself was dropped, but the targets depend on it "

@@ -14,10 +14,12 @@ import torch
 from cachepipe.cache.assets import read_statistics
 from cachepipe.cache.format import records
 from cachepipe.cache.format.records import Commit, Counts, FileRecord, ShardRecord, dump_record
+from cachepipe.cache.images import store_images
 from cachepipe.cache.ledger import Ledger
 from cachepipe.cache.store.base import unique_suffix
 from cachepipe.cache.writing.builder import ShardBuilder, StoredDocument
 from cachepipe.core.documents import Document
+from cachepipe.core.images import Image
 from cachepipe.errors import CachepipeError
 from cachepipe.runtime.retries import StoreError
 
@@ -106,13 +108,17 @@ class Writer:
         self._shards: list[ShardRecord] = []
         self._counts: list[Counts] = []
         self._uncommitted: list[str] = []
+        self._images: dict[str, FileRecord] = {}  # by key. They are never discarded, since other units may have them.
 
     def _add(self, unit: int, documents: Iterable[Document | StoredDocument]) -> None:
         """Encode documents into the current shard, and start a new shard whenever the next would not fit."""
+        images: dict[str, Image] = {}
         for document in self._new_shard().prepare(documents):
             if self._builder.size + document.size > self._shard_size or not self._builder.can_take(document):
                 self._flush(unit)
             self._builder.add(document)
+            images |= {span.image.key: span.image for span in document.images if span.image.key not in self._images}
+        self._images |= zip(images, store_images(self._store, images.values()), strict=True)
 
     def _flush(self, unit: int) -> None:
         """Write the current shard, unless it is empty, and move its files into the store."""
@@ -138,8 +144,10 @@ class Writer:
     def _commit(self, unit: int, row_counts: Counts) -> None:
         """Write the last shard, and create the unit's commit unless another worker already has."""
         self._flush(unit)
-        counts = Counts.total([row_counts, *self._counts])
-        commit = Commit(plan=self._ledger.plan.id, unit=unit, shards=self._shards, counts=counts)
+        images = list(self._images.values())
+        of_images = Counts(images=len(images), image_bytes=sum(file.size for file in images))
+        counts = Counts.total([row_counts, of_images, *self._counts])
+        commit = Commit(plan=self._ledger.plan.id, unit=unit, shards=self._shards, counts=counts, images=images)
         files = self._uncommitted
         self._start_unit()  # from here the files must stay: a commit that reports an error may still have landed
         if not self._store.create(records.commit_name(unit), dump_record(commit)):

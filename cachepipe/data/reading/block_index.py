@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import xxhash
 
 from cachepipe.data.reading import raw_rows
+from cachepipe.data.reading.image_files import ImageLog
 from cachepipe.data.reading.json_files import nonblank_lines, parse_line
 from cachepipe.data.reading.parser import MAX_WARNINGS, RowParser
 from cachepipe.data.rows import Row, Skipped
@@ -86,10 +87,13 @@ class PieceIndex:
     bad_rows: list[int]  # the first few
     fields: list[str]  # for `RowParser.check_named_fields`
     revised: bool  # see `RowState.revises`
+    images: ImageLog
 
     @classmethod
     def from_memo(cls, stored: dict[str, Any]) -> "PieceIndex":
-        return replace(cls(**stored), blocks=list(map(Block._make, stored["blocks"])))
+        return replace(
+            cls(**stored), blocks=list(map(Block._make, stored["blocks"])), images=ImageLog(**stored["images"])
+        )
 
 
 @dataclass(frozen=True)
@@ -108,15 +112,17 @@ class Piece:
 
     def prepare(self) -> bool:
         """Index the piece, unless another process is doing so. Returns False if a bad row will stop the run."""
-        index = self.memo().get(partial(self._scan, None), wait=False)
+        index = self.memo().get(partial(self._scan, None), wait=False, valid=has_current_images)
         return self.parser.skip_bad_rows or not (index and index["bad_rows"])
 
     def index(self, max_rows: int | None) -> PieceIndex:
         """Return the index of at least the first `max_rows` rows, scanning the piece if no index is stored."""
         if max_rows is None:
-            return PieceIndex.from_memo(self.memo().get(partial(self._scan, None)))
+            return PieceIndex.from_memo(self.memo().get(partial(self._scan, None), valid=has_current_images))
         limited = Memo(self.folder, self.memo().path, max_rows)
-        return PieceIndex.from_memo(self.memo().load() or limited.get(partial(self._scan, max_rows)))
+        if (whole := self.memo().load()) and not whole["images"]["files"] and not whole["images"]["digest"]:
+            return PieceIndex.from_memo(whole)  # with images, its hash would depend on rows past the limit
+        return PieceIndex.from_memo(limited.get(partial(self._scan, max_rows), valid=has_current_images))
 
     def _scan(self, max_rows: int | None) -> dict[str, Any]:
         """Parse the rows, and return a `PieceIndex` as JSON for the memo.
@@ -124,6 +130,7 @@ class Piece:
         Bad rows are recorded but not reported, because their line numbers in the whole file are not known yet.
         """
         parser = replace(self.parser, skip_bad_rows=True, warnings_left=0, seen_fields={}, revised=False)
+        parser.image_log = images = ImageLog()
         blocks: list[Block] = []
         bad_rows: list[int] = []
         rows = lines = 0
@@ -144,7 +151,8 @@ class Piece:
                     rows += 1
                 lines += block.removesuffix(b"\n").count(b"\n") + 1
                 _skip_rest_of_line(file, block)  # if the last line exceeded the size limit
-        return vars(PieceIndex(blocks, rows, lines, bad_rows, list(parser.seen_fields), parser.revised))
+        index = PieceIndex(blocks, rows, lines, bad_rows, list(parser.seen_fields), parser.revised, images)
+        return vars(index) | {"images": vars(images)}
 
 
 class JsonLinesFile:
@@ -157,6 +165,7 @@ class JsonLinesFile:
         self.num_rows, self._lines, self.revised = 0, 0, False
         self._path, self._size, self._parser, self._folder, self._stamp = path, size, parser, folder, stamp
         self._blocks = BlockIndex()
+        self.images = ImageLog()  # it has only the digest
 
     def pieces(self) -> list[Piece]:
         return [
@@ -175,6 +184,8 @@ class JsonLinesFile:
         self._lines += index.lines
         self._parser.seen_fields |= dict.fromkeys(index.fields)
         self.revised |= index.revised
+        if index.images.digest:
+            self.images.add(index.images.digest)
         for row in index.bad_rows:  # parsing the row again reports it, now with its line in the whole file
             self.read(first_row + row, first_row + row + 1)
         return self.num_rows - first_row
@@ -203,6 +214,11 @@ class JsonLinesFile:
                 "Restore the original file and run again, or start a new cache from the new file.",
             )
         return [self._parser.parse(number, parse_line(line)) for number, line in lines]
+
+
+def has_current_images(index: dict[str, Any]) -> bool:
+    """Whether the image files are unchanged since a stored index was made."""
+    return ImageLog(**index["images"]).is_current()
 
 
 def _numbered_lines(data: bytes, lines_before: int) -> Iterator[tuple[int, bytes]]:

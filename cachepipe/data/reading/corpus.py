@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +30,7 @@ class SourceInfo:
 
     name: str  # for display; no two are the same
     fingerprint: str  # a hash of the content, or a Hub data set's commit
+    has_images: bool = False
 
 
 class Corpus:
@@ -52,6 +53,10 @@ class Corpus:
         if self._order.num_rows is not None:
             return min(self._order.num_rows, self._max_rows)
         return self._max_rows if self._reached_max_rows else None
+
+    @property
+    def has_images(self) -> bool:
+        return any(source.has_images for source in self.sources)
 
     def read(self, start: int, stop: int) -> list[Row]:
         """Return the rows from `start` up to `stop`, counted from 0. Returns fewer at the end."""
@@ -95,6 +100,17 @@ def open_corpus(
     opener_of = partial(
         SourceOpener, settings, storage or StorageSettings(), names, pinned, outputs, keeps_others=keeps_others
     )
+    corpus = _open_as_pinned(opener_of, names, settings, pinned)
+    if pinned and settings.skip_bad_rows and corpus.has_images and not _is_pinned(corpus, pinned):
+        without = _open_as_pinned(partial(opener_of, reads_images=False), names, settings, pinned)
+        return without if _is_pinned(without, pinned) else corpus  # that work has skipped such rows as bad ones
+    return corpus
+
+
+def _open_as_pinned(
+    opener_of: Callable[..., SourceOpener], names: list[str], settings: DataSettings, pinned: Sequence[str]
+) -> Corpus:
+    """Open the sources by today's rules, unless only the earlier ones give the fingerprints in `pinned`."""
 
     def open_as_stored() -> Corpus | None:
         """Open the sources with test files and the earlier rules. Returns None unless that matches `pinned`."""
@@ -138,7 +154,7 @@ def _open_sources(opener: SourceOpener, names: list[str], settings: DataSettings
     for index, name in enumerate(names):
         opened = opener.open(index, max_rows=rows_left)
         parts.append(opened.rows)
-        infos.append(SourceInfo(name, opened.fingerprint))
+        infos.append(SourceInfo(name, opened.fingerprint, opened.has_images))
         if rows_left is not None and not settings.weighted:
             rows_left -= opened.rows.num_rows or 0
     order: RowSequence

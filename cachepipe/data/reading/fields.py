@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from cachepipe.core.images import Image
+from cachepipe.data.reading.image_files import ImageLog, ImageReader
 from cachepipe.data.reading.paths import Place, Steps, find, names_along, unread_names
 from cachepipe.data.reading.raw_rows import MissingFieldError, lowercase_keys
 from cachepipe.data.rows import is_filled, list_fields
@@ -21,6 +23,10 @@ class RowState:
     paths: set[Steps] = field(default_factory=set)  # other nested values that were read
     revised: bool = False
     unread: set[str] = field(default_factory=set)  # nested keys, such as "messages[].value"
+    image_reader: ImageReader | None = None  # without one, an image is an error
+    image_field: str | None = None  # in lower case
+    image_log: ImageLog = field(default_factory=ImageLog)
+    images: dict[str, Image] = field(default_factory=dict)  # those that were read, by key
 
     def revises(self) -> bool:
         """Whether to apply a rule that was added later, and that changes how this row is read.

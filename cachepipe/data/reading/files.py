@@ -24,6 +24,7 @@ FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "
 FORMATS |= {".feather": "arrow", ".csv": "csv", ".tsv": "tsv", ".txt": "text", ".text": "text"}
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_IMAGE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)  # that rows may name
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "Last-Modified", "mtime")  # fsspec's names
 _HTTP = ("http", "https")
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
@@ -174,7 +175,7 @@ def _data_names(location: str, source: SourceSettings, names: list[str]) -> list
     readable = [name for name in visible if source.format or suffixes(name)[0]]
     public = [name for name in readable if not _has_part_starting(name, "_")]
     kept = [name for name in public if not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
-    if left_out := sorted(set(visible) - set(kept)):
+    if left_out := sorted(name for name in set(visible) - set(kept) if not _IMAGE.search(name)):
         log.warning("%s: left out %d files that are not data: %s", location, len(left_out), ", ".join(left_out[:5]))
     texts = [name for name in kept if suffixes(name)[0] == "text"]
     if not source.format and 0 < len(texts) < len(kept):

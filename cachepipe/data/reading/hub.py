@@ -11,13 +11,15 @@ from cachepipe.data.reading.files import suffixes
 from cachepipe.data.reading.logs import ENDING_KEYS
 from cachepipe.data.reading.parser import REVISED, RowParser
 from cachepipe.data.reading.raw_rows import BadRowError, RawRow, checked_json
-from cachepipe.data.rows import Row
+from cachepipe.data.reading.row_images import IMAGE_FIELDS
+from cachepipe.data.rows import Row, images_of
 from cachepipe.errors import InputError
 from cachepipe.runtime.retries import Result, ResumableIterator, StoreError, with_retries
 from cachepipe.runtime.signals import StoppedError, stop_requested
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FIRST_ROWS = 1000
+_WITH_IMAGES = "+images"  # a suffix on the fingerprint, since some stored work has skipped such rows as bad
 _REVISABLE = frozenset({"history", "tools", "toolconfig", *ENDING_KEYS})
 _FIRST_CONTACT_SECONDS = 5  # a mistyped path on a machine without network should not take minutes to be refused
 
@@ -42,7 +44,7 @@ def load_stream(name: str, config: str | None, split: str, commit: str) -> Any:
     import datasets
 
     stream = datasets.load_dataset(name, config, split=split, revision=commit, streaming=True)
-    return stream.decode(False) if stream.features else stream  # images and audio are refused, so never decoded
+    return stream.decode(False) if stream.features else stream  # an image then comes as its encoded bytes
 
 
 class HubStream:
@@ -60,7 +62,7 @@ class HubStream:
         self._split = source.split or "train"
         prefix = f"{source.path}:{source.config or ''}:{self._split}:{source.revision or ''}@"
         pinned_commit = next((each.removeprefix(prefix) for each in pinned if each.startswith(prefix)), None)
-        pinned_commit = pinned_commit and pinned_commit.removesuffix(REVISED)
+        pinned_commit = pinned_commit and pinned_commit.removesuffix(REVISED).removesuffix(_WITH_IMAGES)
         self._commit = pinned_commit or self._retrying(
             lambda: resolve_revision(source.path, source.revision), first_contact=True
         )
@@ -75,6 +77,15 @@ class HubStream:
             self.read(0, _FIRST_ROWS)
             parser.revised, self._parser = self._parser.revised, parser
         parser.check_named_fields()
+        self.has_images = self._shows_images(first[0])
+        self.fingerprint += _WITH_IMAGES * self.has_images
+
+    def _shows_images(self, first: Row) -> bool:
+        """Whether the first row has an image or, if the stream has a column for them, one of the first rows does."""
+        columns = {name.lower() for name in first.fields} - {*self._parser.ignored}
+        has_column = bool(self._parser.image_field or columns.intersection(IMAGE_FIELDS))
+        rows = self.read(0, _FIRST_ROWS) if has_column and not images_of(first.content) else [first]
+        return any(images_of(row.content) for row in rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cursor": None, "_buffer": []}

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from cachepipe.core.images import Image
 from cachepipe.data.reading.fields import RowState
 from cachepipe.data.reading.parts import read_parts, read_text
 from cachepipe.data.reading.providers import implied_role, openai_messages, openai_tools
@@ -21,6 +22,7 @@ from cachepipe.data.reading.raw_rows import (
     refuse_media,
     without_nulls,
 )
+from cachepipe.data.reading.row_images import IMAGE_FIELDS, read_listed, refuse_images_in
 from cachepipe.data.rows import (
     MESSAGE_KEY,
     TEMPLATE_KWARGS,
@@ -102,8 +104,16 @@ def _said(messages: list[Message]) -> list[tuple[str, str]]:
     return [(message.role, message.content.strip()) for message in messages]
 
 
-def chat_fields(chat: Chat) -> dict[str, Any]:
-    """Convert a chat to the fields of a raw row. Reading those fields gives the same chat again."""
+def chat_fields(chat: Chat, *, inline_images: bool = False) -> dict[str, Any]:
+    """Convert a chat to the fields of a raw row. Reading those fields gives the same chat again.
+
+    Images are `data:` URLs in a list beside the messages. With `inline_images` they are in them, as OpenAI's API asks.
+    """
+
+    def part_fields(part: str | Image) -> dict[str, Any]:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        return {"type": "image_url", "image_url": {"url": part.data_url()}} if inline_images else {"type": "image"}
 
     def call_fields(call: ToolCall) -> dict[str, Any]:
         fields = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -111,12 +121,14 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
 
     def message_fields(message: Message) -> dict[str, Any]:
         optional = {"reasoning_content": message.reasoning, "tool_calls": list(map(call_fields, message.tool_calls))}
-        fields = {"role": message.role, "content": None if message.null else message.content, **message.extras}
+        content = list(map(part_fields, message.parts())) if message.images else message.content
+        fields = {"role": message.role, "content": None if message.null else content, **message.extras}
         return (
             fields | {key: value for key, value in optional.items() if value} | ({} if message.learn else {"weight": 0})
         )
 
-    beside = {"tools": chat.tools, TEMPLATE_KWARGS: chat.template_kwargs}
+    images = [] if inline_images else [image.data_url() for image in chat.images]
+    beside = {"tools": chat.tools, TEMPLATE_KWARGS: chat.template_kwargs, "images": images}
     return {"messages": list(map(message_fields, chat.messages))} | {key: each for key, each in beside.items() if each}
 
 
@@ -182,8 +194,11 @@ def _read_message(item: object, name: str, state: RowState) -> tuple[str, Messag
     if "parts" in fields and all(fields.get(key) is None for key in _BODY_KEYS):  # Gemini's
         fields["content"] = fields.pop("parts")
     extras = {key: value for key, value in fields.items() if key not in _READ_KEYS and value is not None}
+    shown = ""
     if extras:
         refuse_media(extras, f"{name}.")
+        shown = "".join(read_listed(extras, IMAGE_FIELDS, state, f"{name}."))  # as Ollama has them
+        extras = {key: value for key, value in extras.items() if key not in IMAGE_FIELDS}
     reasoning_key = next(filter(fields.get, _REASONING_KEYS), None)
     calls_key = next(filter(fields.get, ("tool_calls", "function_call")), None)
     given = _speaker(fields)
@@ -210,10 +225,11 @@ def _read_message(item: object, name: str, state: RowState) -> tuple[str, Messag
         state.note_unread({key: fields[key] for key in spare if fields[key] not in read}, (), MESSAGE_KEY)
     if reasoning_parts != reasoning:
         reasoning += reasoning_parts
+    refuse_images_in(reasoning, name, state)
     learn = fields.get("weight") != 0
     if learn and _ROLES[speaker] == "assistant" and any(learn_flag(*pair) is False for pair in extras.items()):
         learn = False
-    return speaker, Message(_ROLES[speaker], content, reasoning, calls, extras, null, learn)
+    return speaker, Message(_ROLES[speaker], shown + content, reasoning, calls, extras, null, learn)
 
 
 def _joins_previous(earlier: Message, call: Message) -> bool:

@@ -9,13 +9,15 @@ from typing import Any
 
 from cachepipe.config.data import FieldNames
 from cachepipe.data.reading.fields import RowState
+from cachepipe.data.reading.image_files import ImageLog, ImageReader
 from cachepipe.data.reading.parts import read_text
 from cachepipe.data.reading.paths import Place, Steps, find, is_path, names_along, without
 from cachepipe.data.reading.raw_rows import BadRowError, MissingFieldError, RawRow, RowWithUnnamedCells, too_deep_error
+from cachepipe.data.reading.row_images import refuse_images_in
 from cachepipe.data.reading.sampled_lines import carried_names, fields_to_carry, with_own_split
 from cachepipe.data.reading.shapes import read_content
 from cachepipe.data.reading.token_ids import TEACHER_SYSTEM
-from cachepipe.data.rows import Chat, Row, Skipped, Tokens, is_filled, list_fields
+from cachepipe.data.rows import Chat, Row, Skipped, Tokens, images_of, is_filled, list_fields
 from cachepipe.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,9 @@ class RowParser:
     earlier_rules: bool = False  # see `RowState.revises`
     teacher_only_system: bool = False
     keeps_others: bool = False  # whether to fill `Row.others`
+    image_field: str | None = None
+    image_reader: ImageReader | None = None
+    image_log: ImageLog | None = None  # if set, it gathers the images of the rows
     revised: bool = False  # whether `RowState.revises` has applied to any row so far
     warnings_left: int = MAX_WARNINGS
     seen_fields: dict[str, None] = field(default_factory=dict)  # an ordered set, for `check_named_fields`
@@ -50,11 +55,15 @@ class RowParser:
     def rules(self) -> tuple[object, ...]:
         """Return the settings that affect parsing, for use in a memo's key."""
         for_teacher = self.context_field, self.teacher_only_system
-        return self.names.named(), self.skip_bad_rows, *for_teacher, self.ignored, self.earlier_rules, self.keeps_others
+        for_images = self.image_field, self.image_reader and self.image_reader.rules()
+        general = self.names.named(), self.skip_bad_rows, self.ignored, self.earlier_rules, self.keeps_others
+        return *general, *for_teacher, *for_images
 
     def parse(self, number: int, raw_row: RawRow) -> Row:
         """Parse one row. A broken one raises InputError, or with `skip_bad_rows` becomes a `Skipped` row."""
         state = RowState(self.ignored, self.context_field and self.context_field.lower(), self.earlier_rules)
+        state.image_reader, state.image_field = self.image_reader, self.image_field and self.image_field.lower()
+        state.image_log = self.image_log or state.image_log
         try:
             if isinstance(raw_row, BadRowError):
                 raise raw_row
@@ -75,6 +84,8 @@ class RowParser:
             if carried is not None:
                 content = with_own_split(content, others, state)
             self._note_fields(raw_row)
+            for image in images_of(content) if state.images else ():
+                state.image_log.add(image.key)
             unread = state.unread_of(others, self._named_fields)
             row = Row(self.source, number, tuple(raw_row), content, self.file, context, unread)
             if isinstance(origin := raw_row.get("origin"), str) and "finish_reason" in raw_row:
@@ -98,7 +109,7 @@ class RowParser:
         return Row(self.source, number, (), Skipped("bad_row"), self.file)
 
     def check_named_fields(self) -> None:
-        """Raise InputError if the reply field, the context field or a prompt field occurs in no row so far.
+        """Raise InputError if the reply's, the context's, the images' or a prompt's field occurs in no row so far.
 
         A single row may lack these fields, so a misspelt name can be detected only over the whole file. A file with
         just one field may hold bare prompts, and so needs no reply field.
@@ -107,6 +118,7 @@ class RowParser:
         named = [
             ("reply_field", (len(seen) > 1 or is_path(self.names.reply_field or "")) and self.names.reply_field),
             ("teacher_context_field", self.context_field),
+            ("image_field", "origin" not in seen and self.image_field),
         ]
         if len(self.names.prompt_fields) > 1 and str(self.names.prompt_field).strip().casefold() not in seen:
             named += [("prompt_field", name) for name in self.names.prompt_fields]
@@ -123,7 +135,7 @@ class RowParser:
 
     @cached_property
     def _named_fields(self) -> list[str]:
-        return [*self.names.field_paths, *filter(None, [self.context_field])]
+        return [*self.names.field_paths, *filter(None, [self.context_field, self.image_field])]
 
     def _note_fields(self, raw_row: dict[str, Any]) -> None:
         """Remember a row's field names. To bound memory, only the named ones are added past _MAX_SEEN_FIELDS."""
@@ -171,7 +183,8 @@ def _take_context(raw_row: dict[str, Any], name: str, named: list[str], state: R
         value = "\n\n".join(value)
     if name.lower() in ("system", "input"):
         raw_row = {key: each for key, each in raw_row.items() if key.lower() != name.lower()}
-    return read_text(value, name, state), raw_row
+    refuse_images_in(text := read_text(value, name, state), name, state)
+    return text, raw_row
 
 
 def _is_reply(value: object) -> bool:

@@ -3,7 +3,9 @@
 from typing import Any
 
 from cachepipe.data.reading.fields import RowState
-from cachepipe.data.reading.raw_rows import BadRowError, media_error, refuse_media, without_nulls
+from cachepipe.data.reading.image_files import SOURCE_KEYS, image_source
+from cachepipe.data.reading.raw_rows import BadRowError, lowercase_keys, media_error, refuse_media, without_nulls
+from cachepipe.data.reading.row_images import PENDING, read_image
 
 PART_KEY = "messages[].content[]."
 _TEXT_KINDS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
@@ -38,12 +40,17 @@ def read_parts(value: object, name: str, state: RowState) -> tuple[str, str]:
 
 
 def _read_part(part: object, name: str, state: RowState) -> tuple[str, bool]:
-    """Return a part's text, and whether it is reasoning. Raises BadRowError for media and unknown parts."""
+    """Return a part's text, and whether it is reasoning. Raises BadRowError for audio, video and unknown parts."""
     fields = state.lowercase(part, PART_KEY) if isinstance(part, dict) else {}
     kind = str(fields.get("type") or "").lower()
-    if any(medium in kind for medium in ("image", "audio", "video")):
+    if any(medium in kind for medium in ("audio", "video")):
         raise media_error(f"`{name}` holds a part of type {kind!r:.40}")
     refuse_media(fields, f"{name}[].")
+    if _is_image(kind, fields):
+        state.note_unread(fields, ("type", *SOURCE_KEYS, *_PROVIDER_KEYS), PART_KEY)
+        return PENDING if image_source(fields) is None else read_image(fields, name, state), False
+    if any(map(fields.get, ("image", "images", "image_url"))):
+        raise BadRowError(f'`{name}` holds an image in a part of another type. Give it a part of the type "image"')
     if kind in _TEXT_KINDS and isinstance(fields.get("text"), str):
         state.note_unread(fields, ("type", "text", *_PROVIDER_KEYS), PART_KEY)
         return fields["text"], False
@@ -66,6 +73,14 @@ def _read_part(part: object, name: str, state: RowState) -> tuple[str, bool]:
         f'`{name}` holds {found:.60}. Only text and {{"type": "text", "text": "..."}} are read, and reasoning, '
         "tool calls and their results in messages"
     )
+
+
+def _is_image(kind: str, fields: dict[str, Any]) -> bool:
+    if kind:
+        return kind in ("image", "image_url", "input_image")
+    files = [lowercase_keys(fields[key]) for key in _MEDIA_KEYS if isinstance(fields.get(key), dict)]
+    is_image_file = any(str(each.get("mimetype") or each.get("mime_type")).startswith("image/") for each in files)
+    return is_image_file or (bool(fields.get("image") or fields.get("image_url")) and not fields.get("text"))
 
 
 def _bedrock_reasoning(fields: dict[str, Any]) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 MAX_ROW_BYTES = 64 * 2**20
 MAX_NESTING = 100
 
-_MEDIA = frozenset({"image", "images", "image_url", "audio", "audios", "audio_url", "video", "videos", "video_url"})
+_MEDIA = frozenset({"audio", "audios", "audio_url", "video", "videos", "video_url"})
 
 
 class BadRowError(Exception):
@@ -131,11 +131,11 @@ def decode_json_list(value: object, name: str) -> Any:
 
 
 def refuse_media(fields: Mapping[str, Any], within: str = "") -> None:
-    """Raise BadRowError if a field holds an image, audio or video. `within` prefixes its name in the message."""
+    """Raise BadRowError if a field holds audio or video. `within` prefixes its name in the message."""
     for name in sorted(_MEDIA.intersection(fields)):
         if not is_empty(fields[name]):
             raise media_error(f"`{within}{name}` is not empty")
 
 
 def media_error(finding: str) -> BadRowError:
-    return BadRowError(f"{finding}, but images, audio and video are not supported. Use rows that are only text")
+    return BadRowError(f"{finding}, but only text and images are supported. Use rows without audio, video or files")

@@ -6,6 +6,7 @@ from typing import Any
 
 from cachepipe.data.reading.fields import RowState
 from cachepipe.data.reading.raw_rows import decode_json
+from cachepipe.data.reading.row_images import row_fields
 from cachepipe.data.reading.token_ids import CARRIED, SAMPLED_FIELDS, TEACHER_SYSTEM, read_split
 from cachepipe.data.rows import Chat, Content
 
@@ -27,11 +28,12 @@ def with_own_split(content: Content, line: Mapping[str, Any], state: RowState) -
 def fields_to_carry(
     raw_row: Mapping[str, Any], carried: Collection[Any], state: RowState
 ) -> tuple[tuple[str, Any], ...]:
-    """Return a row's fields, except for those that `sample` writes anew and the lists and objects that were read."""
+    """Return a row's fields, except for those that `sample` writes anew and the lists, objects and images read."""
 
     def is_carried(name: str, value: object) -> bool:
         if name in carried or name.lower() not in state.used:
             return True
-        return name.lower() not in OWN_FIELDS and not isinstance(value, list | dict)
+        is_image = bool(state.images) and name.lower() in row_fields(state)
+        return name.lower() not in OWN_FIELDS and not isinstance(value, list | dict) and not is_image
 
     return tuple((name, value) for name, value in raw_row.items() if is_carried(name, value))

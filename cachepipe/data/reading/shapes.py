@@ -41,6 +41,7 @@ from cachepipe.data.reading.raw_rows import (
     is_empty,
     refuse_media,
 )
+from cachepipe.data.reading.row_images import listing_field, read_row_images, refuse_images_in, row_fields, with_images
 from cachepipe.data.reading.token_ids import read_tokens
 from cachepipe.data.rows import BAD_LABEL, Chat, Content, Message, Skipped, Text, as_boolean, is_filled, list_fields
 
@@ -111,7 +112,14 @@ class _ShapeReader:
         name = names.text_field or names.messages_field or _SHAPES[shape][0]
         value = self._row.require(name)
         if shape == "text":
-            return Text(read_text(value, name, self._state))
+            refuse_images_in(text := read_text(value, name, self._state), name, self._state)
+            is_named = names.named_shape and not self._state.image_field  # the user has asked for the text alone
+            if not is_named and (listed := listing_field(fields, row_fields(self._state))):
+                raise BadRowError(
+                    f"it has `{listed}` beside plain text, and an image needs a chat. Give it a prompt and a reply, or "
+                    f"put `{listed}` in data.ignore_fields"
+                )
+            return Text(text)
         if shape == "tokens":
             return Skipped("blank_content") if value is None else read_tokens(fields, self._state)
         return self._chat(self._messages(name), bare_functions=shape == "sharegpt")
@@ -288,6 +296,7 @@ class _ShapeReader:
             system = self._other_system()
         if system.strip() and not any(first.role == "system" and first.content == system for first in messages[:1]):
             messages = [Message("system", system), *messages]
+        messages = with_images(messages, read_row_images(fields, state), state)
         rejection = self._rejection or self._own_rejection(messages)
         chat = Chat(tuple(messages), self._tools(bare_functions), read_template_kwargs(fields, state), rejection)
         for name in filter(self._row.is_available, _LABELS):

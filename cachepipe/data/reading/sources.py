@@ -18,6 +18,7 @@ from cachepipe.data.reading.block_index import JsonLinesFile, Piece
 from cachepipe.data.reading.decoding import format_of, is_plain_json_lines, read_with_retries
 from cachepipe.data.reading.files import DataFile, find_files, public_name, training_files
 from cachepipe.data.reading.hub import HubStream, on_hub
+from cachepipe.data.reading.image_files import ImageReader
 from cachepipe.data.reading.ordering import Chain, RowSequence
 from cachepipe.data.reading.parser import REVISED, RowParser
 from cachepipe.data.reading.working_copy import (
@@ -26,6 +27,7 @@ from cachepipe.data.reading.working_copy import (
     FileToCopy,
     Fingerprints,
     WorkingCopies,
+    dataset_image_reader,
     is_dataset_copy,
 )
 from cachepipe.errors import CachepipeError, InputError
@@ -48,6 +50,7 @@ class OpenedSource:
 
     rows: RowSequence
     fingerprint: str
+    has_images: bool
 
 
 class SourceOpener:
@@ -68,9 +71,11 @@ class SourceOpener:
         with_test_files: bool,
         earlier_rules: bool,
         keeps_others: bool = False,
+        reads_images: bool = True,
     ) -> None:
         self._settings, self._storage, self._names, self._pinned = settings, storage, names, pinned
         self._earlier_rules, self._keeps_others, self.revised = earlier_rules, keeps_others, False
+        self._reads_images = reads_images
         self.copies = WorkingCopies(Path(storage.local_dir).expanduser().absolute() / "_sources")
         found = [[] if on_hub(source) else _checked_files(source, storage, outputs) for source in settings.sources]
         every = [file.location for files in found for file in files]
@@ -93,10 +98,11 @@ class SourceOpener:
         source, name = self._settings.sources[index], self._names[index]
         _refuse_settings(source, ("format", "delimiter", "quoting", "text_rows"), "on a Hub data set")
         parser = self._parser(name, "", name, self._settings.field_names(source))
+        parser.image_reader = self._image_reader(source, None)
         is_set = "retry_seconds" in self._storage.model_fields_set
         seconds = self._storage.retry_seconds if is_set else _HUB_RETRY_SECONDS
         stream = HubStream(source, parser, pinned=self._pinned, retry_seconds=seconds)
-        return OpenedSource(stream, self._with_rules(stream.fingerprint, parser.revised))
+        return OpenedSource(stream, self._with_rules(stream.fingerprint, parser.revised), stream.has_images)
 
     def _open_files(self, index: int, max_rows: int | None) -> OpenedSource:
         source, files = self._settings.sources[index], self._files[index]
@@ -121,7 +127,9 @@ class SourceOpener:
         earlier = _combined_hash([each.earlier for each in hashes])
         fingerprint = earlier if earlier in self._pinned else _combined_hash([each.current for each in hashes])
         rows = opened[0] if len(opened) == 1 else Chain(opened)
-        return OpenedSource(rows, self._with_rules(fingerprint, any(file.revised for file in opened)))
+        images = [file.images.digest for file in opened if file.images.digest]  # a row may hold only an image's name
+        fingerprint = self._with_rules(_combined_hash([fingerprint, *images]), any(file.revised for file in opened))
+        return OpenedSource(rows, fingerprint, bool(images))
 
     def _with_rules(self, fingerprint: str, is_revised: bool) -> str:
         """Add a suffix to the fingerprint if the earlier rules would read the source differently."""
@@ -135,6 +143,7 @@ class SourceOpener:
         names = FieldNames() if file_format == "text" else self._settings.field_names(source)
         location = DATASET_NAME if is_dataset_copy(source) else file.location
         parser = self._parser(self._names[index], file.name, location, names, file_format in ("csv", "tsv"))
+        parser.image_reader = self._image_reader(source, file)
         folder = self._folder if stamp else None
         if folder and file.filesystem.local:
             stamp = file.filesystem.retrying(partial(file_stamp, Path(file.path)), file.location)
@@ -143,6 +152,13 @@ class SourceOpener:
                 return JsonLinesFile(Path(file.path), size, parser, folder, stamp)
         key = stamp, file_format, source.model_dump(exclude={"path", "weight"})
         return FileToCopy(partial(read_with_retries, file, source), size, parser, folder, key)
+
+    def _image_reader(self, source: SourceSettings, file: DataFile | None) -> ImageReader | None:
+        if not self._reads_images:
+            return None
+        if is_dataset_copy(source):
+            return dataset_image_reader(self._settings, self._storage)
+        return ImageReader.of(self._settings, self._storage, file)
 
     def _parser(
         self, source: str, file: str, location: str, names: FieldNames, cells_are_text: bool = False
@@ -154,6 +170,7 @@ class SourceOpener:
             self._earlier_rules,
             data.teacher_only_system,
             self._keeps_others,
+            data.image_field,
         )
         return RowParser(source, file, location, names, data.skip_bad_rows, cells_are_text, *rules)
 

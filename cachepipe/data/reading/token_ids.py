@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 
 from cachepipe.core.documents import Policy, Split
 from cachepipe.core.grammar import Constraint
+from cachepipe.core.images import ImageSpan, Spans, check_spans
 from cachepipe.data.reading.fields import RowState
 from cachepipe.data.reading.messages import read_messages, read_template_kwargs, read_tools
 from cachepipe.data.reading.raw_rows import BadRowError, decode_json, decode_json_list
+from cachepipe.data.reading.row_images import images_in, read_row_images, with_images
 from cachepipe.data.rows import TEMPLATE_KWARGS, Chat, Text, Tokens, list_fields
 
 IGNORED_LABEL = -100
 CARRIED, TEACHER_SYSTEM, CONSTRAINT, POLICY = "carried_fields", "teacher_system", "reply_constraint", "reply_policy"
+IMAGE_SPANS = "image_spans"
 # What `sample` writes beside the ids.
 SAMPLED_FIELDS = (
     *("origin", "decoded", "finish_reason", "written_with_context", CARRIED, TEACHER_SYSTEM, CONSTRAINT, POLICY),
-    *("messages", "tools", TEMPLATE_KWARGS, "text"),
+    *("messages", "tools", TEMPLATE_KWARGS, "text", "images", IMAGE_SPANS),
 )
 
 
@@ -34,13 +37,15 @@ def read_tokens(raw_row: Mapping[str, Any], state: RowState) -> Tokens:
     tokens = Tokens(input_ids[unpadded], _loss_mask(raw_row, input_ids, unpadded), read_split(raw_row))
     state.used.update(["input_ids", "attention_mask", "split", "loss_mask"])
     state.used.update(["labels"] if raw_row.get("loss_mask") is None else [])
+    listed = read_row_images(raw_row, state)
+    tokens = replace(tokens, images=_spans(raw_row, listed, tokens, state))
     if "origin" not in raw_row:
         return tokens
     state.used.update(SAMPLED_FIELDS)
     is_prompt_and_reply = (
         len(tokens.prompt_ids()) + tokens.loss_mask.sum() == len(tokens.input_ids) and tokens.loss_mask[-1:].all()
     )
-    original = _original(raw_row, RowState()) if is_prompt_and_reply else None
+    original = _original(raw_row, listed, RowState(images=state.images)) if is_prompt_and_reply else None
     return replace(
         tokens,
         sampled=True,
@@ -59,6 +64,27 @@ def read_split(raw_row: Mapping[str, Any]) -> Split | None:
     if split not in (None, "train", "eval"):
         raise BadRowError(f"`split` is {split!r:.40}. Use 'train' or 'eval', or leave it out")
     return split
+
+
+def image_fields(spans: Spans) -> dict[str, Any]:
+    """Return the fields that hold a document's images beside its ids, so that a line needs no other file."""
+    images = [span.image.data_url() for span in spans]
+    return {"images": images, IMAGE_SPANS: [[span.start, span.stop] for span in spans]} if spans else {}
+
+
+def _spans(raw_row: Mapping[str, Any], listed: list[str], tokens: Tokens, state: RowState) -> Spans:
+    """Pair the row's `listed` images with the tokens that stand for each."""
+    pairs = decode_json(raw_row.get(IMAGE_SPANS)) or []
+    state.used.add(IMAGE_SPANS)
+    try:
+        paired = zip(images_in("".join(listed), state), pairs, strict=True)
+        spans = tuple(ImageSpan(image, int(start), int(stop)) for image, (start, stop) in paired)
+        check_spans(spans, tokens.loss_mask)
+    except (ValueError, TypeError, OverflowError):
+        raise BadRowError(
+            f"beside `input_ids`, images need `{IMAGE_SPANS}` as `sample` wrote them. Give `messages` and no ids"
+        ) from None
+    return spans
 
 
 def _constraint(value: object) -> Constraint | None:
@@ -85,12 +111,12 @@ def _policy(value: object, reply_tokens: int) -> Policy | None:
     return Policy(str(student_id), np.array(logprobs, np.float32)) if len(logprobs) == reply_tokens else None
 
 
-def _original(raw_row: Mapping[str, Any], state: RowState) -> Text | Chat | None:
+def _original(raw_row: Mapping[str, Any], listed: list[str], state: RowState) -> Text | Chat | None:
     """Read the chat or text that `sample` stores beside the ids. Returns None if neither is valid."""
     with suppress(BadRowError):
         if messages := read_messages(decode_json_list(raw_row.get("messages"), "messages"), "messages", state):
             tools = read_tools(raw_row.get("tools"), state, bare_functions=False)
-            return Chat(tuple(messages), tools, read_template_kwargs(raw_row, state))
+            return Chat(tuple(with_images(messages, listed, state)), tools, read_template_kwargs(raw_row, state))
     return Text(text) if isinstance(text := raw_row.get("text"), str) else None
 
 

@@ -9,7 +9,9 @@ A `datasets.Dataset` has no path to put in a recipe, so its raw rows are written
 folder. That file is then an ordinary source, and is removed with the other copies.
 """
 
+import base64
 import fcntl
+import io
 import json
 import os
 import pickle
@@ -19,7 +21,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -29,10 +31,12 @@ import xxhash
 
 from cachepipe.config.data import DataSettings, FieldNames, SourceSettings
 from cachepipe.config.storage import StorageSettings
-from cachepipe.data.reading.block_index import Block, BlockIndex
+from cachepipe.data.reading.block_index import Block, BlockIndex, has_current_images
 from cachepipe.data.reading.decoding import rows_of
+from cachepipe.data.reading.image_files import ImageLog, ImageReader
 from cachepipe.data.reading.parser import RowParser
 from cachepipe.data.reading.raw_rows import BadRowError, BareMessages, NumberedRows, RawRow, checked_json
+from cachepipe.data.reading.row_images import IMAGE_FIELDS
 from cachepipe.data.rows import Row
 from cachepipe.errors import CachepipeError, InputError
 from cachepipe.runtime.durable import lock_file
@@ -61,11 +65,14 @@ class _CopyIndex:
     size: int  # of the file, after the last block
     fingerprints: Fingerprints
     revised: bool  # see `RowState.revises`
+    images: ImageLog
 
     @classmethod
     def from_memo(cls, stored: dict[str, Any]) -> "_CopyIndex":
         blocks, fingerprints = list(map(Block._make, stored["blocks"])), Fingerprints(*stored["fingerprints"])
-        return cls(blocks, stored["rows"], stored["size"], fingerprints, stored["revised"])
+        return cls(
+            blocks, stored["rows"], stored["size"], fingerprints, stored["revised"], ImageLog(**stored["images"])
+        )
 
 
 class CopiedFile:
@@ -77,7 +84,7 @@ class CopiedFile:
 
     def __init__(self, path: Path, index: _CopyIndex) -> None:
         self.path, self.num_rows, self.fingerprints, self.revised = path, index.rows, index.fingerprints, index.revised
-        self._blocks = BlockIndex()
+        self._blocks, self.images = BlockIndex(), ImageLog(index.images.digest)
         self._blocks.extend(index.blocks)
 
     def read(self, start: int, stop: int) -> list[Row]:
@@ -95,6 +102,7 @@ class CopiedFile:
 def _copy_rows(numbered_rows: NumberedRows, parser: RowParser, file: IO[bytes]) -> _CopyIndex:
     """Parse and hash the rows, and append them to a working copy. A block is a pickled list of pickled rows."""
     current_hash, earlier_hash = xxhash.xxh3_128(), xxhash.xxh3_128()
+    parser.image_log = images = ImageLog()
 
     def batches() -> Iterator[list[bytes]]:
         batch, batch_bytes = [], 0
@@ -121,7 +129,7 @@ def _copy_rows(numbered_rows: NumberedRows, parser: RowParser, file: IO[bytes]) 
     file.flush()
     parser.check_named_fields()
     fingerprints = Fingerprints(current_hash.hexdigest(), earlier_hash.hexdigest())
-    return _CopyIndex(blocks, rows, file.tell(), fingerprints, parser.revised)
+    return _CopyIndex(blocks, rows, file.tell(), fingerprints, parser.revised, images)
 
 
 @dataclass(frozen=True)
@@ -164,7 +172,7 @@ class FileToCopy:
         def is_there(index: dict[str, Any]) -> bool:
             with suppress(OSError):
                 os.utime(path)
-                return bool(path.stat().st_size == index["size"])
+                return bool(path.stat().st_size == index["size"]) and has_current_images(index)
             return False
 
         return self.memo(max_rows).get(partial(self._write, path, max_rows), wait=wait, valid=is_there)
@@ -176,7 +184,7 @@ class FileToCopy:
             index = _copy_rows(islice(self.read_rows(), max_rows), self.parser, file)
             file.close()
             partial_path.replace(path)
-        return vars(index)
+        return vars(index) | {"images": vars(index.images)}
 
 
 class WorkingCopies:
@@ -283,6 +291,7 @@ def source_of_dataset(dataset: Any, storage: StorageSettings, data: DataSettings
                 raise InputError(f"{DATASET_NAME}:{number}: {row}.")
             if number == 1 and any(isinstance(value, bytes) for value in row.values()):
                 _refuse_bytes_as_text(row, data or DataSettings())
+            row = _with_encoded_images(row, data or DataSettings())
             line = json.dumps(row, ensure_ascii=False, default=_to_json).encode(errors="backslashreplace") + b"\n"
             content_hash.update(line)
             file.write(line)
@@ -329,7 +338,38 @@ def _refuse_bytes_as_text(row: RawRow, data: DataSettings) -> None:
     """Parse a row while it still has its bytes. In the copy they are a placeholder, which would pass for text."""
     names = FieldNames(**data.named())
     context, ignored = data.teacher_context_field, data.ignored
-    RowParser(DATASET_NAME, "", DATASET_NAME, names, False, context_field=context, ignored=ignored).parse(1, row)
+    parser = RowParser(DATASET_NAME, "", DATASET_NAME, names, False, context_field=context, ignored=ignored)
+    replace(parser, image_field=data.image_field, image_reader=dataset_image_reader(data, StorageSettings())).parse(
+        1, row
+    )
+
+
+def dataset_image_reader(data: DataSettings, storage: StorageSettings) -> ImageReader:
+    """A `Dataset` lies in no folder, so its rows may name the images in the current one."""
+    return ImageReader.of(data, storage, None, ".")
+
+
+def _with_encoded_images(row: dict[str, Any], data: DataSettings) -> dict[str, Any]:
+    """Write the images in the fields that will be read as base64, which JSON can hold."""
+
+    def encoded(value: Any, is_image: bool) -> Any:
+        if isinstance(value, list):
+            return [encoded(each, is_image) for each in value]
+        if isinstance(value, dict):
+            return {key: encoded(each, is_image or key in IMAGE_FIELDS) for key, each in value.items()}
+        if is_image and hasattr(value, "getbands"):  # a `PIL.Image`, from a data set's transform
+            value.save(file := io.BytesIO(), "PNG", exif=value.getexif())
+            value = file.getvalue()
+        is_bytes = is_image and isinstance(value, bytes)
+        return f"data:;base64,{base64.b64encode(value).decode()}" if is_bytes else value
+
+    if data.named_shape == "text":
+        return row
+    names = (*IMAGE_FIELDS, (data.image_field or "").lower())
+    return {
+        key: value if key.lower() in data.ignored else encoded(value, key.lower() in names)
+        for key, value in row.items()
+    }
 
 
 def _dataset_rows(dataset: Any) -> Iterator[RawRow]:
@@ -344,6 +384,6 @@ def _dataset_rows(dataset: Any) -> Iterator[RawRow]:
 
 def _to_json(value: Any) -> object:
     """Convert a value that JSON cannot hold: an array to a list, and anything else to text."""
-    if isinstance(value, bytes):  # such as an image, which is never read
+    if isinstance(value, bytes):  # such as audio, which is never read
         return f"{len(value)} bytes"
     return value.tolist() if hasattr(value, "tolist") else str(value)

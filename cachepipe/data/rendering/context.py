@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from cachepipe.config.data import RenderSettings
 from cachepipe.config.migrate import EXAMPLES_KEY, PROMPT_ONCE_KEY, prompt_record
 from cachepipe.core.documents import Rendered, Tokenized
+from cachepipe.core.images import ImageTokens
 from cachepipe.data.rendering.renderer import Renderer
 from cachepipe.data.rendering.split import Splitter
 from cachepipe.data.rows import Chat, Message, Row, Text, Tokens
@@ -90,13 +91,14 @@ def make_renderer(
     context: TeacherContext | None,
     positions: int | None,
     splitter: Splitter,
+    processor: ImageTokens | None = None,
 ) -> Renderer:
     """Return a renderer that adds the teacher's context, if any. `positions` is the teacher's context length."""
     context = TeacherContext() if context is None else context
-    has_context = context or settings.has_teacher_context
-    renderer = (
-        ContextRenderer(tokenizer, settings, context, positions) if has_context else Renderer(tokenizer, settings)
-    )
+    if context or settings.has_teacher_context:
+        renderer: Renderer = ContextRenderer(tokenizer, settings, context, positions, processor)
+    else:
+        renderer = Renderer(tokenizer, settings, processor)
     renderer.splitter = splitter
     return renderer
 
@@ -113,14 +115,15 @@ class ContextRenderer(Renderer):
         settings: RenderSettings,
         context: TeacherContext,
         positions: int | None,
+        processor: ImageTokens | None = None,
     ) -> None:
         if settings.learn == "everything":
             raise InputError("--learn everything would learn the teacher's context too. Leave one of them out.")
-        super().__init__(tokenizer, settings)
+        super().__init__(tokenizer, settings, processor)
         self._context = context
         self._teacher_positions = min(max(positions or _LONGEST, settings.max_length), _LONGEST)
         uncut = {"chat_template": None, "max_length": _LONGEST, "min_loss_tokens": 1}
-        self._teacher_renderer = Renderer(tokenizer, settings.model_copy(update=uncut))
+        self._teacher_renderer = Renderer(tokenizer, settings.model_copy(update=uncut), processor)
 
     def render(self, rows: Sequence[Row]) -> Rendered:
         documents: list[Tokenized] = []
@@ -211,6 +214,8 @@ class ContextRenderer(Renderer):
         """Attach a view to its document, and truncate both to fit the teacher's context length."""
         if isinstance(view, str):
             return view
+        if len(document.images) > len(view.images):  # an image after the last loss token, where the view has ended
+            document = document.cut(int(document.loss_mask.sum()))
         joined, fitting = replace(document, teacher_view=view), int(view.loss_mask[: self._teacher_positions].sum())
         if len(view.input_ids) <= self._teacher_positions:
             return joined

@@ -15,12 +15,25 @@ from numpy.typing import NDArray
 from cachepipe.config.data import RenderSettings
 from cachepipe.core.documents import CONSTRAINED, Rendered, Tokenized
 from cachepipe.core.grammar import Grammar, Grammars
+from cachepipe.core.images import ImageTokens
+from cachepipe.data.rendering.image_spans import expanded, find_spans, fitted, refuse_stray_tokens
 from cachepipe.data.rendering.split import Splitter
 from cachepipe.data.rendering.stops import StopTokens
 from cachepipe.data.rendering.template import UnusableChatError
 from cachepipe.data.rendering.template_set import TemplateSet, template_fingerprint
 from cachepipe.data.rendering.turns import MaskedChat, assistant_turns, ending_with_turn, render_checked
-from cachepipe.data.rows import BROKEN_REPLY, REJECTIONS, Chat, Message, Row, Skipped, Text, Tokens, list_fields
+from cachepipe.data.rows import (
+    BROKEN_REPLY,
+    REJECTIONS,
+    Chat,
+    Message,
+    Row,
+    Skipped,
+    Text,
+    Tokens,
+    images_of,
+    list_fields,
+)
 from cachepipe.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,11 +61,13 @@ class Renderer:
     """Turns rows into documents with one tokenizer.
 
     Rendering is deterministic: a row gives the same documents in any batch and on any date. If the settings name a chat
-    template, the constructor installs it on the tokenizer.
+    template, the constructor installs it on the tokenizer. Rows with images need the model's `processor`.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: RenderSettings) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", settings: RenderSettings, processor: ImageTokens | None = None
+    ) -> None:
+        self._tokenizer, self._processor = tokenizer, processor
         self._settings = settings
         self.splitter = Splitter(settings.eval_fraction)  # `make_renderer` sets one fitted to the data
         self._teacher_positions = settings.max_length  # `ContextRenderer` raises this
@@ -71,6 +86,7 @@ class Renderer:
         for start in range(0, len(rows), _BATCH_ROWS):
             batch = rows[start : start + _BATCH_ROWS]
             for row, outcome in zip(batch, self._render_batch(batch), strict=True):
+                outcome = self._without_stray_tokens(row, outcome)
                 dropped.update(outcome.dropped)
                 minimum = self._settings.min_loss_tokens
                 kept = [tokens for tokens in outcome.documents if np.count_nonzero(tokens.loss_mask) >= minimum]
@@ -84,9 +100,8 @@ class Renderer:
                     )
                     for each in kept:
                         own = policy and policy.first(int(each.loss_mask.sum()))  # the reply may have been truncated
-                        documents.append(
-                            Tokenized(each.input_ids, each.loss_mask, split, row.location, None, grammar, own)
-                        )
+                        beside = grammar, own, each.images
+                        documents.append(Tokenized(each.input_ids, each.loss_mask, split, row.location, None, *beside))
                     altered.update(sorted(outcome.altered) + [CONSTRAINED] * bool(grammar))
         sources = dict(Counter(row.source for row in rows))
         return Rendered(documents, len(rows), dict(dropped), dict(altered), sources, self.unread(rows))
@@ -108,18 +123,20 @@ class Renderer:
         """
         if reason := self._drop_reason(row):
             return reason
-        input_ids = None
-        if isinstance(row.content, Chat):
-            try:
-                input_ids = self._chat_prompt(row, row.content)
-            except UnusableChatError as error:
-                return self._drop(row, error).dropped[0]
-        elif isinstance(row.content, Tokens):
-            input_ids = row.content.prompt_ids()
-        if input_ids is None or len(input_ids) == 0:
+        tokens = None
+        try:
+            if isinstance(row.content, Chat):
+                tokens = self._chat_prompt(row, row.content)
+            elif isinstance(row.content, Tokens):
+                tokens = _first(own := self._with_own_spans(row.content), len(own.prompt_ids()))
+            if tokens and self._processor:
+                refuse_stray_tokens(tokens.input_ids, tokens.images, self._processor)
+        except UnusableChatError as error:
+            return self._drop(row, error).dropped[0]
+        if tokens is None or len(tokens.input_ids) == 0:
             return "no_prompt"
-        split = self.splitter(row.content)
-        return Tokenized(input_ids, np.zeros(len(input_ids), dtype=np.bool_), split, row.location)
+        split, nothing = self.splitter(row.content), np.zeros(len(tokens.input_ids), dtype=np.bool_)
+        return Tokenized(tokens.input_ids, nothing, split, row.location, images=tokens.images)
 
     def prompt_to_answer(self, row: Row, max_new_tokens: int | None) -> Tokenized | str:
         """Return a prompt that leaves room for a reply, or the reason to drop the row. Plain text is continued."""
@@ -176,12 +193,7 @@ class Renderer:
             elif isinstance(row.content, Text):
                 texts[index] = row.content.text
             elif isinstance(row.content, Tokens):
-                notes = self._notes_on_sampled(row, row.content)
-                outcomes[index] = self._cut(row.content.input_ids, row.content.loss_mask, notes)
-                if (grammar := self._grammar(row)) and not grammar.admits(row.content.input_ids[row.content.loss_mask]):
-                    outcomes[index] = self._drop(
-                        row, UnusableChatError(BROKEN_REPLY, "its reply breaks its constraint")
-                    )
+                outcomes[index] = self._render_tokens(row, row.content)
             elif isinstance(row.content, Chat):
                 try:
                     chat = self._templates.without_end_tokens(row, row.content)
@@ -189,6 +201,8 @@ class Renderer:
                     self._require_learnable(row, chat)
                     if self._settings.learn == "each":
                         outcomes[index] = self._render_each_turn(row, chat)
+                    elif chat.images:  # alone, since finding its spans may drop it
+                        (outcomes[index],) = self._tokenize_chats([self._mask_chat(row, chat)])
                     else:
                         chats[index] = self._mask_chat(row, chat)
                 except UnusableChatError as error:
@@ -201,9 +215,40 @@ class Renderer:
                 outcomes[index] = replace(outcomes[index], altered=outcomes[index].altered | notes)
         return [outcomes[index] for index in range(len(rows))]
 
+    def _render_tokens(self, row: Row, tokens: Tokens) -> _RowOutcome:
+        notes = self._notes_on_sampled(row, tokens)
+        try:
+            if (grammar := self._grammar(row)) and not grammar.admits(tokens.input_ids[tokens.loss_mask]):
+                raise UnusableChatError(BROKEN_REPLY, "its reply breaks its constraint")
+            return self._cut(self._with_own_spans(tokens), notes)
+        except UnusableChatError as error:
+            return self._drop(row, error)
+
+    def _with_own_spans(self, tokens: Tokens) -> Tokens:
+        """Return the ids and the mask, with this model's tokens for each image."""
+        own = _as_document(tokens)
+        own = fitted(own, self._processor) if self._processor else own
+        return Tokens(own.input_ids, own.loss_mask, images=own.images)
+
+    def _without_stray_tokens(self, row: Row, outcome: _RowOutcome) -> _RowOutcome:
+        try:
+            for tokens in outcome.documents:
+                if self._processor:
+                    refuse_stray_tokens(tokens.input_ids, tokens.images, self._processor)
+        except UnusableChatError as error:
+            return self._drop(row, error)
+        return outcome
+
     def _drop_reason(self, row: Row) -> str | None:
         """Return the reason to drop a row before it is rendered, if there is one."""
         content = row.content
+        if images_of(content) and not self._processor:
+            raise InputError(
+                f"{row.location} has an image, which this command cannot use here.",
+                "Images work with cache, sample, train, eval and distill. A stream must have one in its first rows.",
+            )
+        if images_of(content) and self._settings.learn == "everything":
+            raise InputError(f"{row.location} has an image, which cannot be learned. Leave out --learn everything.")
         if isinstance(content, Tokens):
             self._check_ids(row, content)
             return self._other_text_reason(row, content)
@@ -253,12 +298,19 @@ class Renderer:
         """Tokenise rendered chats in one batch, build their loss masks, and truncate them to `max_length`."""
         if not chats:
             return []
+        return [self._cut(tokens, chat.altered) for tokens, chat in zip(self._encode_chats(chats), chats, strict=True)]
+
+    def _encode_chats(self, chats: Sequence[MaskedChat]) -> list[Tokens]:
+        processor, found = self._processor, []
+        chats = [expanded(chat, processor) if processor and chat.images else chat for chat in chats]
         # The template has written the special tokens, BOS included.
         encoded = self._encode([chat.text for chat in chats], add_special_tokens=False)
-        return [
-            self._cut(np.array(ids, dtype=np.int64), chat.loss_mask(encoded[index]), chat.altered)
-            for index, (ids, chat) in enumerate(zip(encoded["input_ids"], chats, strict=True))
-        ]
+        for index, chat in enumerate(chats):
+            input_ids = np.array(encoded["input_ids"][index], dtype=np.int64)
+            loss_mask = chat.loss_mask(encoded[index]) if chat.spans else np.zeros(len(input_ids), np.bool_)
+            spans = find_spans(input_ids, chat.images, processor) if processor else ()
+            found.append(Tokens(input_ids, loss_mask, images=spans))
+        return found
 
     def _require_learnable(self, row: Row, chat: Chat) -> None:
         """Raise UnusableChatError if the chat has nothing to learn under the setting `learn`."""
@@ -315,32 +367,32 @@ class Renderer:
             total.dropped.extend(outcome.dropped)
         return total
 
-    def _chat_prompt(self, row: Row, chat: Chat) -> NDArray[np.int64] | None:
+    def _chat_prompt(self, row: Row, chat: Chat) -> Tokens | None:
         """Tokenise the chat with a generation prompt in place of its last reply. Returns None if it is blank."""
         chat = self._templates.without_end_tokens(row, chat.without_last_reply())
         if all(message.blank for message in chat.messages):
             return None
         template = self._templates.template(row, chat)
-        text = template.render(chat.messages, chat.tools, generation_prompt=True)
+        text = template.render(chat.messages, chat.tools, generation_prompt=True, with_images=True)
         # Templates leave out messages only where user and assistant do not alternate, so only then is that checked.
         if any(message.role != role for message, role in zip(chat.messages, cycle(["user", "assistant"]))):
             render_checked(template, chat, range(len(chat.messages)), generation_prompt=True)
-        return np.array(self._encode([text], add_special_tokens=False)["input_ids"][0], dtype=np.int64)
+        return self._encode_chats([MaskedChat(text, [], set(), [], tuple(chat.images))])[0]
 
-    def _cut(self, input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_], altered: set[str]) -> _RowOutcome:
-        """Truncate a document to `max_length`.
+    def _cut(self, tokens: Tokens, altered: set[str]) -> _RowOutcome:
+        """Truncate a document to `max_length`, and never inside an image.
 
         The document is dropped instead if it would lose all of its learned tokens, or if it would lose any and
         `when_too_long` is "drop".
         """
-        limit = self._settings.max_length
-        if len(input_ids) <= limit:
-            return _RowOutcome([Tokens(input_ids, loss_mask)], altered)
+        limit, loss_mask = self._settings.max_length, tokens.loss_mask
+        if len(loss_mask) <= limit:
+            return _RowOutcome([tokens], altered)
         if loss_mask.any() and not loss_mask[:limit].any():
             return _TOO_LONG
         if self._settings.when_too_long == "drop" and loss_mask[limit:].any():
             return _RowOutcome(dropped=["too_long"])
-        return _RowOutcome([Tokens(input_ids[:limit].copy(), loss_mask[:limit].copy())], altered | {"cut"})
+        return _RowOutcome([_first(tokens, limit)], altered | {"cut"})
 
     def _encode(self, texts: list[str], *, add_special_tokens: bool) -> "BatchEncoding":
         encoded: BatchEncoding = self._tokenizer(
@@ -413,6 +465,15 @@ class Renderer:
         """The token that the tokenizer puts before every text, if any."""
         bare, whole = (self._encode(["a"], add_special_tokens=add)["input_ids"][0] for add in (False, True))
         return None if whole[:1] == bare[:1] else int(whole[0])
+
+
+def _as_document(tokens: Tokens) -> Tokenized:
+    return Tokenized(tokens.input_ids, tokens.loss_mask, "train", "", images=tokens.images)
+
+
+def _first(tokens: Tokens, count: int) -> Tokens:
+    kept = _as_document(tokens).first(count)
+    return Tokens(kept.input_ids.copy(), kept.loss_mask.copy(), images=kept.images)
 
 
 def _notes_on_chat(chat: Chat, *, trimmed: bool) -> set[str]:

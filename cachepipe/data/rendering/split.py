@@ -17,6 +17,7 @@ from typing import Literal, Self
 import xxhash
 
 from cachepipe.core.documents import Split
+from cachepipe.core.images import keyed_ids
 from cachepipe.data.rows import Chat, Content, Message, Row, Skipped, Text, Tokens
 
 # What is hashed. New work uses "prompt". The other rules exist so that older work resumes with the same split: "row"
@@ -112,7 +113,10 @@ def _prompt_keys(content: Content) -> Iterator[int]:
     """Yield a row's keys, shortest first: its first user message, then everything before each reply."""
     if isinstance(content, Tokens) and not isinstance(content.original, Chat):
         if content.sampled or len(content.prompt_ids()) > 1:  # in plain text, only the first token is not learned
-            yield from (_hash(content.input_ids[:end].astype("<i8").tobytes()) for end in content.prompt_ends())
+            yield from (
+                _hash(keyed_ids(content.input_ids, content.images)[:end].astype("<i8").tobytes())
+                for end in content.prompt_ends()
+            )
         return
     chat = content.original if isinstance(content, Tokens) else content
     if not (isinstance(chat, Chat) and (first := next((each for each in chat.messages if each.role == "user"), None))):
@@ -127,7 +131,7 @@ def _prompt_keys(content: Content) -> Iterator[int]:
 
 def _whole_key(content: Content) -> int:
     if isinstance(content, Tokens):
-        return _hash(content.input_ids.astype("<i8").tobytes())
+        return _hash(keyed_ids(content.input_ids, content.images).astype("<i8").tobytes())
     if isinstance(content, Chat):
         return _hash(b"\0".join(map(_message_key, content.messages)))
     return _hash(normalised(content.text) if isinstance(content, Text) else b"")

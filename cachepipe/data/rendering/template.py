@@ -29,6 +29,7 @@ _FIXED_CLOCK = (
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": ["city"]}
 _PROBE_TOOLS = [{"type": "function", "function": {"name": "locate", "description": "Locate.", "parameters": _CITY}}]
 
+_IMAGE_PART = {"type": "image"}
 _THOUGHT = "Probe47"
 _HIDDEN_CLOSE = "Q7c1e94b0a65d3f8T"  # stands for the end of a reasoning block while the template runs
 
@@ -133,14 +134,24 @@ class ChatTemplate:
         return not (self._writes_tools_with_system if has_system else self._writes_tools)
 
     def render(
-        self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None, *, generation_prompt: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        generation_prompt: bool = False,
+        with_images: bool = False,
     ) -> str:
         """Write the messages as text. Raises UnusableChatError if the template fails on them.
 
-        With `generation_prompt`, the text ends with the prompt for the assistant's next turn.
+        With `generation_prompt`, the text ends with the prompt for the assistant's next turn. With `with_images`, the
+        template gets each image as a part. Otherwise an image is only its `image_text`.
         """
         conversation = [self._message_fields(message, is_last=False) for message in messages[:-1]]
         conversation += [self._message_fields(message, is_last=not generation_prompt) for message in messages[-1:]]
+        for fields, message in zip(conversation, messages, strict=True):
+            if with_images and message.images:
+                parts = message.parts()
+                fields["content"] = [{"type": "text", "text": x} if isinstance(x, str) else _IMAGE_PART for x in parts]
         if self._needs_tools and not tools:
             tools = _PROBE_TOOLS
         try:

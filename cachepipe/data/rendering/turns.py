@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cachepipe.core.images import Image
 from cachepipe.data.rendering.boundaries import AssistantPrefix, Boundaries, common_prefix
 from cachepipe.data.rendering.stops import PROBE_CHATS, StopTokens
 from cachepipe.data.rendering.template import ChatTemplate, UnusableChatError
@@ -43,6 +44,7 @@ class MaskedChat:
     spans: list[Span]  # the characters to learn, in order
     altered: set[str]  # what the template left out, as keys of `Rendered.altered`
     not_learned: list[Span]  # the assistant's turns that are not to be learned
+    images: tuple[Image, ...] = ()  # the text has the template's marker for each
 
     def learn_everything(self) -> "MaskedChat":
         """Return the same chat with all of its text to be learned, except the turns in `not_learned`."""
@@ -98,6 +100,8 @@ class TurnFinder:
             return MaskedChat(text, [], altered, [])
         gaps = self._gaps(chat, turns, text)
         spans = [self._turn_spans(chat, turn, text, gap) for turn, gap in zip(turns, gaps, strict=True)]
+        if chat.images:
+            text, spans = _moved_to(self._template.render(messages, chat.tools, with_images=True), text, spans)
         if turns[-1].stop == len(messages) and (closed := self._boundaries.closed(text, messages[-1])) != text:
             text, spans[-1][-1] = closed, (spans[-1][-1][0], len(closed))
 
@@ -122,7 +126,7 @@ class TurnFinder:
                     kept.append(self._generated(text, span, replies))
                 else:
                     not_learned.append(span)
-        return MaskedChat(text, kept, altered, not_learned)
+        return MaskedChat(text, kept, altered, not_learned, tuple(chat.images))
 
     def _find_stop_tokens(self) -> StopTokens:
         """Mask each probe chat that the template can render, and classify the tokens in its turns."""
@@ -262,6 +266,25 @@ def assistant_turns(messages: Sequence[Message]) -> list[range]:
 def ending_with_turn(chat: Chat, turn: range) -> Chat:
     """Return the chat as it was when this turn was written, with only that turn to be learned."""
     return replace(chat, messages=(*as_context(chat.messages[: turn.start]), *chat.messages[turn.start : turn.stop]))
+
+
+def _moved_to(text: str, plain: str, spans: list[list[Span]]) -> tuple[str, list[list[Span]]]:
+    """Find the spans of a chat's `plain` text in the `text` that has its images. Returns `text` with its spans.
+
+    Templates treat the edges of a message differently when an image stands there, so turns are found in the plain
+    text. The two texts differ only around the images, so a reply is the same occurrence of the same words in both.
+    """
+
+    def moved(start: int, end: int) -> Span:
+        pattern = re.compile(f"(?={re.escape(plain[start:end])})")
+        before, after = ([match.start() for match in pattern.finditer(each)] for each in (plain, text))
+        if start == end:
+            return 0, 0
+        if len(before) != len(after):
+            raise _unmaskable("the template writes a reply differently after an image")
+        return (at := after[before.index(start)]), at + end - start
+
+    return text, [[moved(*span) for span in turn] for turn in spans]
 
 
 def _opens_chat(messages: Sequence[Message], turn: range) -> bool:

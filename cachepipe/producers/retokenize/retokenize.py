@@ -61,6 +61,7 @@ def retokenize_cache(recipe: Recipe, manifest: str) -> CacheResult:
     settings, parent = recipe.retokenize, open_ledger(manifest, recipe.storage)
     name = required(settings.tokenizer, "--tokenizer", "retokenize.tokenizer")
     before = parent.require_manifest().counts
+    parent.refuse_images("`retokenize`", "Cache the teacher's replies for the student with --tokens-only.")
     output = CacheOutput.open(settings, "retokenize", recipe.storage)
     output.require_apart([parent.store.location, name])
     source = ModelSource(name, "student", ModelSettings(trust_remote_code=recipe.student.trust_remote_code))

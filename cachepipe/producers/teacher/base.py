@@ -27,6 +27,7 @@ from cachepipe.models.cards import lineage_of
 from cachepipe.models.introspection import layer_widths, lm_head_layer
 from cachepipe.models.loading import ModelSource
 from cachepipe.models.placement import WeightPlacement
+from cachepipe.models.processor import Processor
 from cachepipe.models.vocabulary import save_tokenizer
 
 # Returns the documents that will probably be scored next, if they are ready, so that an engine can start them early.
@@ -86,8 +87,8 @@ class Teacher(Protocol):
     def placement(self, devices: list[torch.device], *, planned: bool) -> WeightPlacement | None:
         """Return where the weights would go on a worker's GPUs. `planned` GPUs need not exist on this machine."""
 
-    def load(self, identity: Identity, devices: list[torch.device]) -> Scorer:
-        """Load the weights or start the engine, on one worker's devices."""
+    def load(self, identity: Identity, devices: list[torch.device], processor: Processor | None = None) -> Scorer:
+        """Load the weights or start the engine, on one worker's devices. Documents with images need a `processor`."""
 
 
 class TokensOnly:
@@ -99,7 +100,7 @@ class TokensOnly:
     def placement(self, devices: list[torch.device], *, planned: bool) -> None:
         return None
 
-    def load(self, identity: Identity, devices: list[torch.device]) -> Scorer:
+    def load(self, identity: Identity, devices: list[torch.device], processor: Processor | None = None) -> Scorer:
         return self
 
     def score(self, documents: Sequence[Tokenized], upcoming: Upcoming = tuple) -> Iterator[ScoredBatch]:

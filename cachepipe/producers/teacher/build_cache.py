@@ -65,15 +65,15 @@ class TeacherProducer(Producer[Rendered]):
         typical = self.job.bytes_per_row * (self.job.data.rows or 0)
         if 3 * typical <= limit:
             return typical
-        measured = estimate(self.job).shard_bytes
+        measured = estimate(self.job)
         gc.collect()
         torch.cuda.empty_cache()  # or this process would keep the teacher's GPU memory from its workers
-        return measured
+        return measured.shard_bytes + measured.image_bytes
 
     @contextmanager
     def running(self, worker: int) -> Iterator[torch.device]:
         job, devices = self.job, self.job.placement.workers[worker]
-        load = partial(job.teacher.load, job.plan.identity, devices)
+        load = partial(job.teacher.load, job.plan.identity, devices, job.data.processor)
         with closing(ReusingScorer(job.reused, job.plan.identity, load) if job.reused else load()) as self._scorer:
             yield devices[0]
 

@@ -113,7 +113,7 @@ class EngineScorer(ABC):
         groups: deque[_Group] = deque()
         for document in documents:
             text = document.for_teacher.input_ids
-            lookup = self.planner.plan(text, first_predicting_position(document))
+            lookup = self.planner.plan(document.for_teacher.keyed_ids, first_predicting_position(document))
             tokens = len(text) - lookup.cached * (1 - SHARED_COST)
             last = groups[-1] if groups else None
             if not last or last.tokens + tokens > self._request_tokens or len(last.documents) == _REQUEST_DOCUMENTS:
@@ -153,7 +153,9 @@ class StatesScorer(EngineScorer):
         """Check on two random texts with a common prefix that the engine's states are this teacher's, and causal."""
         texts = np.random.default_rng(0).integers(self.identity.targets.vocab_size, size=(2, 16))
         texts[1, :8] = texts[0, :8]
-        final = self._checked(self._ask(list(texts))(), [16, 16])[:, -self._widths["final"] :].float()
+        final = self._checked(self._ask([Tokenized.prompt(text) for text in texts])(), [16, 16])[
+            :, -self._widths["final"] :
+        ].float()
         norm, scale = self._head.norm, self._head.input_scale
         if scale != 1:
             if norm is None:
@@ -165,14 +167,15 @@ class StatesScorer(EngineScorer):
 
     def _start(self, group: _Group, texts: list[Ids]) -> Callable[[], ScoredBatch]:
         documents, salts, lm_head = group.documents, [each.salt for each in group.lookups], self._head.lm_head
-        wait = self._ask(texts, salts)
+        shown = [each.for_teacher for each in documents]
+        wait = self._ask(shown, salts)
 
         def finish() -> ScoredBatch:
             answers = wait()
             again = [at for at, salt in enumerate(salts) if salt and not _covers(answers[at], documents[at])]
             wasted = sum(answers[at].rows.numel() for at in again) // sum(self._widths.values())
             skipped = [each.cached if salts[at] and at not in again else 0 for at, each in enumerate(answers)]
-            for at, answer in zip(again, self._ask([texts[at] for at in again])(), strict=True):
+            for at, answer in zip(again, self._ask([shown[at] for at in again])(), strict=True):
                 answers[at] = answer
             masks = [each.for_teacher.loss_mask[start:] for each, start in zip(documents, skipped, strict=True)]
             rows = self._checked(answers, list(map(len, masks)))
@@ -188,11 +191,14 @@ class StatesScorer(EngineScorer):
 
         return finish
 
-    def _ask(self, texts: list[Ids], salts: Sequence[str | None] = ()) -> Callable[[], list[States]]:
+    def _ask(self, texts: list[Tokenized], salts: Sequence[str | None] = ()) -> Callable[[], list[States]]:
         """Request the texts of each salt together, and return the function that waits for all answers, in order."""
         salts = salts or [None] * len(texts)
         by_salt = {salt: list(compress(texts, (each == salt for each in salts))) for salt in dict.fromkeys(salts)}
-        pending = {salt: self.engine.states(sent, salt) for salt, sent in by_salt.items()}
+        pending = {
+            salt: self.engine.states([each.input_ids for each in sent], salt, [each.images for each in sent])
+            for salt, sent in by_salt.items()
+        }
 
         def wait() -> list[States]:
             answers = {salt: deque(each()) for salt, each in pending.items()}

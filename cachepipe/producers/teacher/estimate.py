@@ -18,7 +18,7 @@ from cachepipe.producers.teacher.job import CacheJob
 from cachepipe.producers.teacher.target_builder import first_predicting_position
 from cachepipe.producers.teacher.teachers import ServerTeacher
 from cachepipe.producers.teacher.transformers_teacher import default_batch_tokens
-from cachepipe.producers.teacher.units import kept_sample, row_counts, starts_of
+from cachepipe.producers.teacher.units import distinct_images, kept_sample, row_counts, starts_of
 from cachepipe.results.caching import CacheEstimate, TeacherPlacement
 
 _COUNTED_ROWS = 4096  # tokenising is cheap, and lengths vary far more than the bytes of a token do
@@ -61,8 +61,9 @@ def estimate(job: CacheJob, gpus: int | None = None) -> CacheEstimate:
         block_size = measured.block_size if measured else _expected_block_size(job)
         unit_documents = max(1, round(job.plan.unit_rows * len(lacking) / sample.rows))
         computed = factor * _computed_tokens(job, lacking, unit_documents, block_size)
+    images, image_bytes = (round(factor * each) for each in distinct_images(sample.documents))
     if not measured:
-        size, seconds = job.bytes_per_row * factor * sample.rows, None
+        size, seconds = max(0, job.bytes_per_row * factor * sample.rows - image_bytes), None
     else:
         size = measured.token_bytes * tokens + measured.target_bytes * loss_tokens
         size += factor * sum(ROW_OVERHEAD + len(document.source) for document in sample.documents)
@@ -89,8 +90,10 @@ def estimate(job: CacheJob, gpus: int | None = None) -> CacheEstimate:
         unread={name: round(factor * rows) for name, rows in row_counts(sample).unread.items()},
         hidden=list(identity.hidden),
         shard_bytes=round(size),
+        images=images,
+        image_bytes=image_bytes,
         free_bytes=free,
-        fits=None if free is None else size * share_left(job.output.existing) <= free,
+        fits=None if free is None else (size + image_bytes) * share_left(job.output.existing) <= free,
         seconds=seconds,
         workers=len(job.placement.workers),
         placement=TeacherPlacement(**asdict(placement), advice=placement.advice()) if placement else None,
@@ -100,7 +103,7 @@ def estimate(job: CacheJob, gpus: int | None = None) -> CacheEstimate:
 def _measure(job: CacheJob, documents: list[Tokenized]) -> _Measured:
     """Score some truncated documents."""
     chosen = starts_of(documents, _SCORED_TOKENS)
-    with closing(job.teacher.load(job.plan.identity, job.placement.workers[0])) as scorer:
+    with closing(job.teacher.load(job.plan.identity, job.placement.workers[0], job.data.processor)) as scorer:
         start = time.perf_counter()
         batches = list(scorer.score(chosen))
         scored = [each for batch in batches for each in batch.collect() if isinstance(each, Document)]
@@ -127,7 +130,7 @@ def _expected_block_size(job: CacheJob) -> int | None:
 
 def _computed_tokens(job: CacheJob, documents: list[Tokenized], unit_documents: int, block_size: int | None) -> int:
     """Return how many tokens the teacher would compute for these documents, by laying out its batches or requests."""
-    settings, texts = job.recipe.teacher, [document.for_teacher.input_ids for document in documents]
+    settings, texts = job.recipe.teacher, [document.for_teacher.keyed_ids for document in documents]
     if not settings.share_prefixes:
         return sum(map(len, texts))
     if settings.runs_in != "transformers":

@@ -2,7 +2,9 @@
 
 import logging
 import shlex
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from cachepipe.cache.format.records import (
     Identity,
     Origin,
     Plan,
+    ProcessorRecord,
     TeacherShape,
 )
 from cachepipe.cache.format.sparse_codecs import MAX_ENTRIES
@@ -31,10 +34,12 @@ from cachepipe.config.teacher import CacheSettings, TeacherSettings
 from cachepipe.config.training import FEWEST_SHUFFLE_UNITS, MOST_SHUFFLE_UNITS
 from cachepipe.core.documents import Rendered
 from cachepipe.data import choose_split, open_corpus, read_teacher_context, source_paths
+from cachepipe.engines.server import refuse_images_on_server
 from cachepipe.errors import InputError
 from cachepipe.models.devices import available_devices
 from cachepipe.models.introspection import fit_length, teacher_positions
 from cachepipe.models.loading import ModelSource, teacher_source
+from cachepipe.models.processor import Processor, processor_for
 from cachepipe.models.vocabulary import require_same_ids
 from cachepipe.producers.teacher.base import Teacher
 from cachepipe.producers.teacher.for_draft import teacher_shape, with_draft_states
@@ -46,6 +51,7 @@ from cachepipe.producers.teacher.units import (
     CorpusUnits,
     Route,
     UnitSource,
+    distinct_images,
     kept_sample,
     looks_sorted,
     rows_for_tokens,
@@ -58,6 +64,7 @@ from cachepipe.version import VERSION
 log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 256
 _SMALLEST_USEFUL_SHARD = 4097
+_ProcessorOf = Callable[[bool], Processor | None]  # the teacher's processor, given whether the data has images
 
 
 @dataclass(frozen=True)
@@ -139,17 +146,21 @@ def prepare(recipe: Recipe, gpus: int | None = None, route: Route | None = None)
     existing, reused = output.existing, open_reused(recipe, output)
     model = _model_source(recipe, existing or reused)
     recipe = recipe.model_copy(update={"cache": _resolved_settings(recipe.cache, model, existing, reused)})
-    tokenizer = (model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)).tokenizer()
+    files = model or ModelSource(str(recipe.teacher.tokenizer), "teacher", recipe.teacher)
+    tokenizer = files.tokenizer()
+    processor_of = lru_cache(lambda has_images: processor_for(files, tokenizer, has_images=has_images))
     teacher = _teacher_for(model, recipe, existing, reused)
     codec = sparse_codec_for(existing, recipe.cache)
     identity = teacher.identity(tokenizer, recipe.cache, placement.workers[0][0], codec)
 
     if recipe.cache.like:
-        data = _data_of_cache(recipe, output, identity, tokenizer)
+        data = _data_of_cache(recipe, output, identity, tokenizer, processor_of)
     else:
-        data = _data_of_sources(recipe, model, identity, tokenizer, existing, reused, route)
+        data = _data_of_sources(recipe, model, identity, tokenizer, existing, reused, route, processor_of)
     identity = data.identity
     refuse_hidden_with_context(recipe.cache, identity.has_context)
+    if identity.has_images:
+        _require_image_teacher(recipe, model)
     if reused:
         require_reusable(reused, identity, existing)
     replace(output, unit_rows=data.unit_rows).require_same(identity)
@@ -203,7 +214,9 @@ def _teacher_for(model: ModelSource | None, recipe: Recipe, existing: Ledger | N
     return choose_teacher(model, recipe, None, begun)
 
 
-def _data_of_cache(recipe: Recipe, output: CacheOutput, identity: Identity, tokenizer: Any) -> _Data:
+def _data_of_cache(
+    recipe: Recipe, output: CacheOutput, identity: Identity, tokenizer: Any, processor_of: _ProcessorOf
+) -> _Data:
     """Take the documents from the cache that --like names."""
     like = _open_like(recipe, identity, tokenizer)
     output.require_apart([like.store.location])
@@ -214,8 +227,9 @@ def _data_of_cache(recipe: Recipe, output: CacheOutput, identity: Identity, toke
         shared["data"] = {key: value for key, value in shared["data"].items() if key != CONTEXT_DROPPED_KEY}
     provenance = {key: value for key, value in plan.provenance.items() if key.startswith(("source.", "row_order"))}
     # Joined caches are read together, so they have the same units and the same order of production.
-    identity = identity.model_copy(update=shared)
-    return _Data(CachedUnits(like), identity, plan.unit_rows, plan.order_seed, provenance, like)
+    processor = processor_of(plan.identity.has_images)
+    identity = _with_processor(identity, processor, recipe.teacher).model_copy(update=shared)
+    return _Data(CachedUnits(like, processor), identity, plan.unit_rows, plan.order_seed, provenance, like)
 
 
 def _data_of_sources(
@@ -226,12 +240,14 @@ def _data_of_sources(
     existing: Ledger | None,
     reused: Ledger | None,
     route: Route | None,
+    processor_of: _ProcessorOf,
 ) -> _Data:
     """Take the documents from the recipe's data sources."""
     cache, settings = recipe.cache, fit_length(recipe.data, model) if model else recipe.data
     if identity.targets.sparse and settings.max_length * (cache.top_k + 1) > MAX_ENTRIES:
         raise InputError(f"--max-length x --top-k may be at most {MAX_ENTRIES}. Lower one, or use --exact.")
-    units = _open_sources(recipe, settings, tokenizer, existing, reused, teacher_positions(model))
+    units = _open_sources(recipe, settings, tokenizer, existing, reused, teacher_positions(model), processor_of)
+    identity = _with_processor(identity, units.processor, recipe.teacher)
     described = units.settings.identity() | ({"max_tokens": cache.max_tokens} if cache.max_tokens else {})
     if route:
         route.router.check(units.corpus)
@@ -249,12 +265,31 @@ def _data_of_sources(
     return _Data(units, identity.model_copy(update=fields), cache.unit_rows, order_seed, provenance)
 
 
+def _with_processor(identity: Identity, processor: Processor | None, settings: TeacherSettings) -> Identity:
+    if processor is None:
+        return identity
+    named = {"name": processor.class_name, "fingerprint": processor.fingerprint, "changes": settings.processor_kwargs}
+    return identity.model_copy(
+        update={"processor": ProcessorRecord.model_validate(named | {"marker": processor.marker})}
+    )
+
+
+def _require_image_teacher(recipe: Recipe, model: ModelSource | None) -> None:
+    if recipe.cache.for_draft:
+        raise InputError("The data has images, which drafts do not support.", "Give --for-draft only text.")
+    if model and not recipe.cache.tokens_only:
+        refuse_images_on_server(recipe.teacher)
+        _ = model.with_images(True).meta_model
+
+
 def _row_size(sample: Rendered, identity: Identity) -> tuple[float, float]:
     """Return the mean tokens per row of a sample, and the typical bytes per row."""
     tokens = sum(len(document.input_ids) for document in sample.documents) / sample.rows
     loss_tokens = sum(int(document.loss_mask.sum()) for document in sample.documents) / sample.rows
     views = sum(len(each.teacher_view.input_ids) for each in sample.documents if each.teacher_view) / sample.rows
-    return tokens, typical_bytes(identity, tokens, loss_tokens) + 2 * views
+    return tokens, typical_bytes(identity, tokens, loss_tokens) + 2 * views + distinct_images(sample.documents)[
+        1
+    ] / sample.rows
 
 
 def _new_plan(recipe: Recipe, data: _Data, sample: Rendered, reused: Ledger | None) -> Plan:
@@ -333,6 +368,7 @@ def _open_sources(
     existing: Ledger | None,
     reused: Ledger | None,
     positions: int | None,
+    processor_of: _ProcessorOf,
 ) -> CorpusUnits:
     """Open the sources, and turn a budget of tokens into a limit on rows. A resumed cache keeps its limit."""
     pinned = [each.fingerprint for each in existing.plan.identity.sources] if existing else []
@@ -347,7 +383,8 @@ def _open_sources(
         corpus = open_corpus(limited, recipe.storage, pinned=pinned, outputs=outputs)
         by_row = existing is not None and existing.plan.provenance.get("split") != "prompt"
         splitter, limited = choose_split(corpus, limited, began, "row" if by_row else "prompt", older)
-        return CorpusUnits(corpus, tokenizer, limited, splitter, context, positions, not recipe.cache.tokens_only)
+        of_teacher = context, positions, not recipe.cache.tokens_only
+        return CorpusUnits(corpus, tokenizer, limited, splitter, *of_teacher, processor=processor_of(corpus.has_images))
 
     if not (max_tokens := recipe.cache.max_tokens):
         return open_rows(None)

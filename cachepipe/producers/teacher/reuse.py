@@ -28,6 +28,7 @@ from cachepipe.cache.writing.producer import Batch
 from cachepipe.config.recipe import Recipe
 from cachepipe.config.teacher import CacheSettings
 from cachepipe.core.documents import Document, Tokenized
+from cachepipe.core.images import Spans
 from cachepipe.errors import InputError
 from cachepipe.producers.teacher.base import Scorer, TeacherAssets, Upcoming
 from cachepipe.runtime.background import map_ahead
@@ -97,6 +98,8 @@ def require_reusable(reused: Ledger, identity: Identity, existing: Ledger | None
         texts.get(change.key, str(change))
         for change in differences(_what_decides_targets(older), _what_decides_targets(identity))
     ]
+    if older.processor and identity.processor and older.processor.fingerprint != identity.processor.fingerprint:
+        changes.append(f"the image processor had other settings, with the processor_kwargs {older.processor.changes}")
     if not changes and existing and existing.find_assets() and not _same_statistics(reused, existing):
         changes = [f"its compact states have other statistics than those that {existing.store.location} began with"]
     if changes:
@@ -184,9 +187,10 @@ class _Copy:
 
     encoded: EncodedDocument  # as the new cache stores it
     entry: Entry | None  # if it has states
+    images: Spans
 
     def load(self) -> StoredDocument:
-        return StoredDocument(self.encoded, read_states(self.entry) if self.entry else {})
+        return StoredDocument(self.encoded, read_states(self.entry) if self.entry else {}, self.images)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,7 +264,7 @@ class ReusingScorer(Scorer):
         return self._divided[1:]
 
     def _read(self, documents: Sequence[Tokenized], unit: int, numbers: dict[int, int]) -> dict[int, _Copy]:
-        """Read the hash matches in one older unit, and return those whose tokens really are equal, by position."""
+        """Read the hash matches in one older unit, and return those that really are equal, by position."""
         if (commit := self._older.find_commit(unit)) is None:  # a repair has removed it since
             return {}
         if self._identity.teacher:  # a cache does not store which constraint shaped a document's targets
@@ -278,8 +282,13 @@ class ReusingScorer(Scorer):
             start = span.stop
             view, its_view = document.teacher_view, entry.teacher_view()
             same_view = _has_tokens(view, its_view.input_ids, its_view.loss_mask) if its_view else view is None
-            if same_view and _has_tokens(document, input_ids[span], loss_mask[span]):
-                copies[position] = _Copy(self._relabelled(stored, document), entry if self._has_states else None)
+            if (
+                same_view
+                and document.images == entry.images()
+                and _has_tokens(document, input_ids[span], loss_mask[span])
+            ):
+                with_states = entry if self._has_states else None
+                copies[position] = _Copy(self._relabelled(stored, document), with_states, document.images)
         return copies
 
     @cached_property

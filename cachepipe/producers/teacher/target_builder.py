@@ -91,9 +91,9 @@ def token_masks(document: Tokenized) -> Iterator[TokenMask]:
 def _draw_offsets(document: Tokenized, seed: int) -> NDArray[np.float64]:
     """Return the tail sample's offset in [0, 1) for each loss token.
 
-    It depends only on the seed, the document's tokens and the position, so batches and workers do not affect it.
+    It depends only on the seed, the document's content and the position, so batches and workers do not affect it.
     """
-    content = xxhash.xxh3_64_intdigest(document.input_ids.astype("<u4").tobytes())
+    content = xxhash.xxh3_64_intdigest(document.keyed_ids.astype("<u4").tobytes())
     return seeded_uniforms([seed, content], len(document.input_ids)).numpy()[document.loss_mask]
 
 

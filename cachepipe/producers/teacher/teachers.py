@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from cachepipe.errors import InputError
 from cachepipe.models.devices import compute_dtype
 from cachepipe.models.head import read_head
 from cachepipe.models.loading import ModelSource
+from cachepipe.models.processor import Processor
 from cachepipe.producers.teacher.base import Scorer, Teacher, TokensOnly, model_identity
 from cachepipe.producers.teacher.engine_scorer import REQUESTS, LogprobsScorer, StatesScorer, tapped_layers
 from cachepipe.producers.teacher.transformers_teacher import TransformersTeacher
@@ -53,9 +55,11 @@ class VllmTeacher:
     def placement(self, devices: list[torch.device], *, planned: bool) -> None:
         return None
 
-    def load(self, identity: Identity, devices: list[torch.device]) -> Scorer:
-        taps = list(tapped_layers(identity))
-        return _states_scorer(self, identity, devices[0], lambda: VllmEngine(self.source, self.settings, devices, taps))
+    def load(self, identity: Identity, devices: list[torch.device], processor: Processor | None = None) -> Scorer:
+        start = partial(
+            VllmEngine, self.source, self.settings, devices, list(tapped_layers(identity)), processor=processor
+        )
+        return _states_scorer(self, identity, devices[0], start)
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ class ServerTeacher:
     def placement(self, devices: list[torch.device], *, planned: bool) -> None:
         return None
 
-    def load(self, identity: Identity, devices: list[torch.device]) -> Scorer:
+    def load(self, identity: Identity, devices: list[torch.device], processor: Processor | None = None) -> Scorer:
         def connect() -> Server:
             dtype = compute_dtype(self.settings.dtype, devices[0])
             server = Server(self.source, self.settings, self.settings.requests or REQUESTS, dtype)

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import align_module_device
 
@@ -19,10 +21,13 @@ from cachepipe.errors import CachepipeError
 from cachepipe.models.backbone import Backbone
 from cachepipe.models.devices import DTYPE_NAMES, compute_dtype, is_out_of_memory
 from cachepipe.models.hub_kernels import is_expandable
+from cachepipe.models.image_backbone import ImageBackbone, probed_for_images
 from cachepipe.models.loading import ModelSource
 from cachepipe.models.placement import WeightPlacement, load_teacher_backbone, memory_limits, place_weights
+from cachepipe.models.processor import Processed, Processor
 from cachepipe.producers.teacher.base import ScoredBatch, TeacherAssets, Upcoming, model_identity
 from cachepipe.producers.teacher.target_builder import build_targets, predicting_positions
+from cachepipe.runtime.background import in_background
 
 log = logging.getLogger(__name__)
 _SORTED_BATCHES = 8  # a model that needs padding gets documents of similar length from this many batches
@@ -48,18 +53,27 @@ class TransformersTeacher:
         memory = memory_limits(self.settings, devices, planned=planned)
         return place_weights(self.source, compute_dtype(self.settings.dtype, devices[0]), memory)
 
-    def load(self, identity: Identity, devices: list[torch.device]) -> "TransformersScorer":
+    def load(
+        self, identity: Identity, devices: list[torch.device], processor: Processor | None = None
+    ) -> "TransformersScorer":
         if devices[0].type == "cuda":
             torch.cuda.set_device(devices[0])
-        backbone = load_teacher_backbone(self.source, self.settings, devices, list(identity.hidden))
-        return TransformersScorer(backbone, identity, self.settings.batch_tokens)
+        source = self.source.with_images(bool(processor))
+        backbone = load_teacher_backbone(source, self.settings, devices, list(identity.hidden))
+        return TransformersScorer(
+            backbone, identity, self.settings.batch_tokens, probed_for_images(backbone, processor)
+        )
 
 
 class TransformersScorer:
     """A `Scorer` that packs documents into batches, runs the backbone, and hands its states to `build_targets`."""
 
-    def __init__(self, backbone: Backbone, identity: Identity, batch_tokens: int | None) -> None:
-        self.backbone, self.identity = backbone, identity
+    def __init__(
+        self, backbone: Backbone, identity: Identity, batch_tokens: int | None, for_images: ImageBackbone | None = None
+    ) -> None:
+        self.backbone, self.identity, self._for_images = backbone, identity, for_images
+        self._pixels: Processed = {}  # of the current window
+        self._ahead: Future[Processed] | None = None  # those of the documents that probably come next
         self.batch_tokens = batch_tokens or default_batch_tokens(backbone.device)
         self._padded_lm_head = backbone.lm_head()
         self.lm_head = self._padded_lm_head.cut(identity.targets.vocab_size)
@@ -87,18 +101,35 @@ class TransformersScorer:
         start = 0
         while start < len(documents):
             budget = self.batch_tokens * (_SORTED_BATCHES if self.backbone.layout == "padded" else 1)
-            texts = (documents[index].for_teacher.input_ids for index in range(start, len(documents)))
+            texts = (documents[index].for_teacher.keyed_ids for index in range(start, len(documents)))
             stop = start + self.backbone.leading_batch(texts, budget, self._kept)
+            self._process_images(documents, start, stop, upcoming)
             if (scored := self._score_window(documents[start:stop])) is not None:
                 yield scored
                 start = stop
 
+    def _process_images(self, documents: Sequence[Tokenized], start: int, stop: int, upcoming: Upcoming) -> None:
+        """Get the pixels of a window's images, and start on those of as many further documents."""
+        if self._for_images:
+            process, count = self._for_images.processor.process, stop - start
+            self._pixels = process(documents[start:stop], self._ahead.result() if self._ahead else {})
+            self._ahead = in_background(process, documents[stop : stop + count] or upcoming()[:count], self._pixels)
+
+    def _groups(self, documents: Sequence[Tokenized]) -> list[list[int]]:
+        """Divide a window into batches, by index. Documents with images have batches of their own."""
+        texts = [index for index, each in enumerate(documents) if not each.images]
+        groups = [texts] if texts else []
+        if self.backbone.layout == "padded":
+            batches = self.backbone.batches(_lengths([documents[index] for index in texts]), self.batch_tokens)
+            groups = [[texts[at] for at in batch] for batch in batches]
+        if self._for_images and (shown := [index for index, each in enumerate(documents) if each.images]):
+            batches = self._for_images.batches([documents[index].for_teacher for index in shown], self.batch_tokens)
+            groups += [[shown[at] for at in batch] for batch in batches]
+        return groups
+
     def _score_window(self, documents: Sequence[Tokenized]) -> ScoredBatch | None:
         """Score in the batches that suit the model, and restore the order. Returns None if memory ran out."""
-        groups = [list(range(len(documents)))]
-        if self.backbone.layout == "padded":
-            groups = self.backbone.batches(_lengths(documents), self.batch_tokens)
-        parts, before = [], replace(self.backbone.counts)
+        groups, parts, before = self._groups(documents), [], replace(self.backbone.counts)
         for group in groups:
             batch = [documents[index] for index in group]
             try:
@@ -131,7 +162,15 @@ class TransformersScorer:
             self.backbone.check_lm_head(input_ids[0][:16])
             self._lm_head_checked = True
         positions, layers = predicting_positions(documents), self.identity.hidden
-        states = self.backbone.run(input_ids, layers, positions=None if layers else positions, kept=self._kept)
+        wanted = None if layers else positions
+        if self._for_images and documents[0].images:
+            shown = self._for_images.processor.with_pixels([each.for_teacher for each in documents], self._pixels)
+            for document, own in zip(documents, shown, strict=True):
+                if not np.array_equal(document.for_teacher.input_ids, own.input_ids):
+                    raise CachepipeError(f"The tokens for an image of {document.source} depend on more than its size.")
+            states = self._for_images.run(input_ids, [each.images for each in shown], layers, positions=wanted)
+        else:
+            states = self.backbone.run(input_ids, layers, positions=wanted, kept=self._kept)
         final = states["final"][move(positions, states["final"].device)] if layers else states["final"]
         return build_targets(documents, final, states, self.lm_head, self.identity)
 

@@ -15,8 +15,9 @@ from cachepipe.cache.row_warnings import OTHER_TEACHER, warn_of_rows
 from cachepipe.config.data import DataSettings
 from cachepipe.core.documents import Rendered, Tokenized
 from cachepipe.core.shuffling import permutation
-from cachepipe.data import Corpus, Renderer, Router, Row, Splitter, TeacherContext, make_renderer
+from cachepipe.data import Corpus, Renderer, Router, Row, Splitter, TeacherContext, fitted, make_renderer
 from cachepipe.errors import InputError
+from cachepipe.models.processor import Processor
 
 log = logging.getLogger(__name__)
 _SCANNED_ROWS = 4096
@@ -37,6 +38,10 @@ class UnitSource(Protocol):
 
     def sample(self, rows: int) -> Rendered:
         """Return about that many rows, for estimates."""
+
+    @property
+    def processor(self) -> Processor | None:
+        """The teacher's processor, if the data has images."""
 
     def release(self) -> None:
         """Remove the data's working copies from the disk, once the cache is finished."""
@@ -62,17 +67,20 @@ class CorpusUnits:
     positions: int | None = None  # the teacher's
     has_teacher: bool = True
     route: Route | None = None
+    processor: Processor | None = None
 
     @cached_property
     def renderer(self) -> Renderer:
-        renderer = make_renderer(self.tokenizer, self.settings, self.context, self.positions, self.splitter)
+        renderer = make_renderer(
+            self.tokenizer, self.settings, self.context, self.positions, self.splitter, self.processor
+        )
         renderer.has_teacher = self.has_teacher
         return renderer
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A compiled template does not pickle. The tokenizer carries the user's own, so its file is not read again.
         settings = self.settings.model_copy(update={"chat_template": None})
-        of_teacher = self.context, self.positions, self.has_teacher, self.route
+        of_teacher = self.context, self.positions, self.has_teacher, self.route, self.processor
         return CorpusUnits, (self.corpus, self.tokenizer, settings, self.splitter, *of_teacher)
 
     @property
@@ -104,6 +112,7 @@ class CachedUnits:
     """Takes the tokens of another cache, for --like."""
 
     ledger: Ledger
+    processor: Processor | None = None  # the new teacher's, whose spans the images get
 
     @property
     def rows(self) -> int:
@@ -114,6 +123,8 @@ class CachedUnits:
         if commit is None or unit_rows != self.ledger.plan.unit_rows:
             raise InputError(f"{self.ledger.store.location} has other units than this cache. Choose another --out.")
         documents = [entry.tokenized() for entry in entries_of(UnitReader(self.ledger).shards(commit))]
+        if self.processor:
+            documents = [fitted(document, self.processor) for document in documents]
         counts = commit.counts
         return Rendered(documents, counts.rows, counts.dropped, counts.altered, counts.source_rows, counts.unread)
 
@@ -139,6 +150,12 @@ def row_counts(rendered: Rendered) -> Counts:
         source_rows=rendered.source_rows,
         unread=rendered.unread,
     )
+
+
+def distinct_images(documents: Sequence[Tokenized]) -> tuple[int, int]:
+    """Return the number of different images in the documents, and their bytes."""
+    images = {span.image for document in documents for span in document.images}
+    return len(images), sum(image.size for image in images)
 
 
 def rows_for_tokens(open_rows: Callable[[int], CorpusUnits], max_tokens: int) -> int:

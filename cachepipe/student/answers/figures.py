@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cachepipe.core.significance import passes_sign_test, standard_error
 from cachepipe.core.student_t import t_quantile
+from cachepipe.data import images_of
 from cachepipe.results.answers import AnswerFigures, Answers, Disagreement, Estimate, Verdict
 from cachepipe.student.answers.marking import Marker, Marks
 from cachepipe.student.answers.prompts import Prompt, PromptSet
@@ -120,6 +121,7 @@ def _disagreement(prompt: Prompt, reply: Reply, marks: Marks) -> Disagreement:
     return Disagreement(
         source=prompt.source,
         prompt=_shortened(prompt.text),
+        images=tuple(image.thumbnail() for image in images_of(prompt.row.content)),
         reply=_shortened(reply.answer),
         finished=reply.is_finished,
         teacher=_shortened(prompt.teacher.answer) if prompt.teacher else None,

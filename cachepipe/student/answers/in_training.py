@@ -12,10 +12,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from cachepipe.config.recipe import Recipe
 from cachepipe.core.documents import Tokenized
-from cachepipe.core.prefixes import Ids
 from cachepipe.data import Renderer
 from cachepipe.errors import InputError
 from cachepipe.models.introspection import position_limit
+from cachepipe.models.processor import Processor
 from cachepipe.results.answers import Answers
 from cachepipe.student.answers.figures import judge
 from cachepipe.student.answers.marking import Marker, scorer_record
@@ -38,7 +38,7 @@ class AnswerTest:
 
     recipe: Recipe
     prompts: PromptSet
-    input_ids: Sequence[Ids]
+    inputs: Sequence[Tokenized]  # the prompts, as the student reads them
     tokenizer: Any  # a copy of the student's
 
     def identity(self) -> dict[str, Any]:
@@ -52,8 +52,7 @@ class AnswerTest:
 
     def documents(self) -> list[Tokenized]:
         """Return each prompt with a placeholder for its reply, by which the loader keeps it out of training."""
-        prompts = (Tokenized(ids, np.zeros(len(ids), np.bool_), "eval", "") for ids in self.input_ids)
-        return [each.followed_by(np.zeros(1, np.int64)) for each in prompts]
+        return [each.followed_by(np.zeros(1, np.int64)) for each in self.inputs]
 
     def __call__(self, objective: Objective, dist: DistContext) -> Answers:
         """Generate and judge the answers. All ranks must call this, and get the same result."""
@@ -61,17 +60,17 @@ class AnswerTest:
         settings, tokenizer = self.recipe.answers, objective.student.spec.tokenizer
         limit, eos_ids = settings.max_new_tokens or self.prompts.reply_limit(), objective.eos_ids(tokenizer)
         if isinstance(objective, FSDPModule):  # every rank must take part in every forward pass
-            written = objective.greedy_replies(self.input_ids, limit, in_lockstep=True)
+            written = objective.greedy_replies(self.inputs, limit, in_lockstep=True)
             reshard(objective)
         else:
-            own = self.input_ids[dist.rank :: dist.world_size]
+            own = self.inputs[dist.rank :: dist.world_size]
             shares = dist.gather(dist.together(partial(objective.greedy_replies, own, limit, in_lockstep=False)))
-            written = [shares[n % dist.world_size][n // dist.world_size] for n in range(len(self.input_ids))]
+            written = [shares[n % dist.world_size][n // dist.world_size] for n in range(len(self.inputs))]
 
         def judged() -> Answers:
             reader = _reader(self.recipe, tokenizer)
-            rows = zip(self.prompts.items, self.input_ids, written, strict=True)
-            replies = [reader.generated(prompt.row, ids, reply, eos_ids) for prompt, ids, reply in rows]
+            rows = zip(self.prompts.items, self.inputs, written, strict=True)
+            replies = [reader.generated(prompt.row, own.input_ids, reply, eos_ids) for prompt, own, reply in rows]
             return judge(self.prompts, replies, Marker(settings), limit).answers
 
         return dist.on_main(judged)
@@ -79,7 +78,7 @@ class AnswerTest:
 
 def answer_test(recipe: Recipe, data: TrainingData, student: StudentSpec) -> AnswerTest:
     """Read the prompts that `[answers]` names, and check its settings before any weights load."""
-    settings, reader = recipe.answers, _reader(recipe, student.tokenizer)
+    settings, reader = recipe.answers, _reader(recipe, student.tokenizer, student.processor)
     settings.require_gold_source()
     most = settings.prompts or _PROMPTS
     if settings.data:
@@ -91,10 +90,14 @@ def answer_test(recipe: Recipe, data: TrainingData, student: StudentSpec) -> Ans
     else:
         ledgers = data.ledgers if recipe.train.combine == "mix" else data.ledgers[:1]
         prompts = prompts_from_caches(ledgers, student.tokenizer, "eval", most)
-    prompts, (input_ids,) = prompts.rendered([(reader.renderer, position_limit(student.source.meta_model)[0])])
+    if prompts.has_images and not student.processor:
+        raise InputError(
+            "The prompts of answers.data have images, and the caches have none.", "Judge them with `eval`."
+        )
+    prompts, (inputs,) = prompts.rendered([(reader.renderer, position_limit(student.source.meta_model)[0])])
     check_judging(recipe, has_teacher=any(each.teacher for each in prompts.items))
-    log.info("The student's answers are judged on %s prompts.", f"{len(input_ids):,}")
-    return AnswerTest(recipe, prompts, input_ids, reader.tokenizer)
+    log.info("The student's answers are judged on %s prompts.", f"{len(inputs):,}")
+    return AnswerTest(recipe, prompts, inputs, reader.tokenizer)
 
 
 def check_judging(recipe: Recipe, *, has_teacher: bool) -> None:
@@ -112,6 +115,6 @@ def check_judging(recipe: Recipe, *, has_teacher: bool) -> None:
         raise InputError(f'answers.best = "{settings.best}" needs {needs[settings.best][1]}.')
 
 
-def _reader(recipe: Recipe, tokenizer: Any) -> ReplyReader:
+def _reader(recipe: Recipe, tokenizer: Any, processor: Processor | None = None) -> ReplyReader:
     own = copy.deepcopy(tokenizer)  # a renderer may install `data.chat_template` on it
-    return ReplyReader(own, Renderer(own, recipe.data))
+    return ReplyReader(own, Renderer(own, recipe.data, processor))

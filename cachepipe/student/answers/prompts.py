@@ -18,8 +18,7 @@ from cachepipe.config.data import RenderSettings, SourceSettings
 from cachepipe.config.recipe import Recipe
 from cachepipe.core.documents import Tokenized
 from cachepipe.core.lineage import short_name
-from cachepipe.core.prefixes import Ids
-from cachepipe.data import Chat, Corpus, Renderer, Row, Tokens, open_corpus
+from cachepipe.data import Chat, Corpus, Renderer, Row, Tokens, images_of, open_corpus
 from cachepipe.data.reading.paths import Place, find
 from cachepipe.data.rows import FAILED, UNFINISHED, is_filled, list_fields
 from cachepipe.errors import InputError
@@ -41,7 +40,7 @@ class Prompt:
     hashes: Sequence[int]  # of each prefix that ends where a reply starts
     teacher: Reply | None
     gold: Any = None
-    teacher_ids: Ids | None = None  # from a cache: the prompt with the teacher's context
+    teacher_view: Tokenized | None = None  # from a cache: the prompt with the teacher's context
 
     @property
     def chat(self) -> Chat | None:
@@ -60,6 +59,10 @@ class PromptSet:
     skipped: dict[str, int]
     other_split: int = 0  # rows that were passed over because of their `split`
 
+    @property
+    def has_images(self) -> bool:
+        return any(images_of(each.row.content) for each in self.items)
+
     def clusters(self) -> Clusters:
         rows = np.array([xxhash.xxh3_64_intdigest(each.source.encode()) for each in self.items], np.uint64)
         return clusters_of(rows, [each.hashes for each in self.items])
@@ -75,14 +78,14 @@ class PromptSet:
         limits = [len(each.token_ids) * (2 if each.is_finished else 1) for each in replies]
         return max(_FEWEST_TOKENS if len(replies) == len(self.items) else UNGUIDED_TOKENS, *limits, 0)
 
-    def rendered(self, models: Sequence[tuple[Renderer, int | None]]) -> tuple[Self, list[list[Ids]]]:
+    def rendered(self, models: Sequence[tuple[Renderer, int | None]]) -> tuple[Self, list[list[Tokenized]]]:
         """Render the prompts for models, each given by its renderer and its number of positions.
 
-        Returns the prompts that all of the models can answer, and each model's token ids for those.
+        Returns the prompts that all of the models can answer, and each model's tokens for those.
         """
         kept, rows, skipped = [], [], Counter(self.skipped)
         for prompt in self.items:
-            outcomes = [_input_ids(prompt, *model) for model in models]
+            outcomes = [_model_input(prompt, *model) for model in models]
             if reason := next((each for each in outcomes if isinstance(each, str)), None):
                 skipped[reason] += 1
             else:
@@ -94,12 +97,11 @@ class PromptSet:
         return replace(self, items=kept, skipped=dict(skipped)), [list(each) for each in zip(*rows, strict=True)]
 
 
-def _input_ids(prompt: Prompt, renderer: Renderer, positions: int | None) -> Ids | str:
+def _model_input(prompt: Prompt, renderer: Renderer, positions: int | None) -> Tokenized | str:
     """Return what a model reads of a prompt, or the reason that it cannot answer."""
     if isinstance(rendered := renderer.prompt(prompt.row), str):
         return rendered
-    input_ids = rendered.for_teacher.input_ids
-    return input_ids if len(input_ids) < (positions or math.inf) else "prompt_too_long"
+    return rendered.for_teacher if len(rendered.for_teacher.input_ids) < (positions or math.inf) else "prompt_too_long"
 
 
 def prompts_from_data(recipe: Recipe, reader: ReplyReader, split: str, most: int | None) -> PromptSet:
@@ -152,10 +154,11 @@ def _prompt_of_row(row: Row, reader: ReplyReader, gold_field: str | None) -> Pro
     content, gold = row.content, field_of(row, gold_field) if gold_field else None
     tokens = content if isinstance(content, Tokens) else None
     if not isinstance(chat := (tokens and tokens.original) or content, Chat):
-        if isinstance(reason := reader.renderer.prompt(row), str):
+        if not (tokens and tokens.images) and isinstance(reason := reader.renderer.prompt(row), str):
             return reason
         assert tokens
-        prompt = _prompt_of_ids(Tokenized(tokens.input_ids, tokens.loss_mask, "eval", row.location), reader)
+        document = Tokenized(tokens.input_ids, tokens.loss_mask, "eval", row.location, images=tokens.images)
+        prompt = _prompt_of_ids(document, reader)
         return prompt if isinstance(prompt, str) else replace(prompt, row=row, gold=gold)
     if not (asked := chat.without_last_reply().messages):
         return "no_prompt"
@@ -168,7 +171,7 @@ def _prompt_of_row(row: Row, reader: ReplyReader, gold_field: str | None) -> Pro
     ends = [end for end, each in enumerate(asked) if each.role == "assistant"] + [len(asked)]
     turns = [(each.role, each.content, each.tool_calls) for each in asked]
     hashes = [xxhash.xxh3_64_intdigest(ascii((chat.tools, turns[:end])).encode()) for end in ends]
-    return Prompt(replace(row, content=chat), row.location, asked[-1].content, hashes, teacher, gold)
+    return Prompt(replace(row, content=chat), row.location, asked[-1].shown, hashes, teacher, gold)
 
 
 def prompts_from_caches(ledgers: Sequence[Ledger], tokenizer: Any, split: str, most: int | None) -> PromptSet:
@@ -190,17 +193,17 @@ def prompts_from_caches(ledgers: Sequence[Ledger], tokenizer: Any, split: str, m
 
 def _prompt_of_ids(document: Tokenized, reader: ReplyReader) -> Prompt | str:
     """Split a document before its last span of loss tokens. The span is the teacher's reply."""
-    tokens, view = Tokens(document.input_ids, document.loss_mask), document.teacher_view
+    tokens, view = Tokens(document.input_ids, document.loss_mask, images=document.images), document.teacher_view
     if len(prompt_ids := tokens.prompt_ids()) < 2:  # plain text
         return "no_prompt"
     row, teacher = Row(document.source, 0, (), tokens), None
     if len(reply_ids := document.input_ids[len(prompt_ids) :][document.loss_mask[len(prompt_ids) :]]):
         teacher = reader.stored(row, prompt_ids, reply_ids)
-    text, hashes = reader.tokenizer.decode(prompt_ids.tolist()), prompt_hashes(document)
-    hashes = hashes or [xxhash.xxh3_64_intdigest(prompt_ids.tobytes())]
+    text, hashes = document.first(len(prompt_ids)).shown(reader.tokenizer.decode), prompt_hashes(document)
+    hashes = hashes or [xxhash.xxh3_64_intdigest(document.keyed_ids[: len(prompt_ids)].tobytes())]
     # The teacher's view has the same loss tokens, in the same order.
-    teacher_ids = view.input_ids[: np.flatnonzero(view.loss_mask)[-len(reply_ids)]] if view else None
-    return Prompt(row, document.source, text, hashes, teacher, teacher_ids=teacher_ids)
+    view = view and view.first(int(np.flatnonzero(view.loss_mask)[-len(reply_ids)]))
+    return Prompt(row, document.source, text, hashes, teacher, teacher_view=view)
 
 
 def _counting_skips(found: Iterable[Prompt | str], skipped: Counter[str]) -> Iterator[Prompt]:

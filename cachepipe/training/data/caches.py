@@ -82,6 +82,10 @@ class TrainingData:
         """The training caches, followed by the evaluation cache if there is one."""
         return [*self.ledgers, *filter(None, [self.eval_ledger])]
 
+    @property
+    def has_images(self) -> bool:
+        return any(ledger.plan.identity.has_images for ledger in self.all_ledgers)
+
     def fingerprints(self) -> dict[str, Any]:
         """Identify the caches, for a run's identity."""
         if not self.ledgers:
@@ -153,8 +157,10 @@ class TrainingData:
         sizes = []
         for ledger, used in zip(self.ledgers, self.used_states(hidden_layers), strict=True):
             counts, identity = expected_counts(ledger), ledger.plan.identity
-            tables = counts.shard_bytes - state_bytes(
-                identity.states(), counts.documents, counts.tokens, counts.loss_tokens
+            tables = (
+                counts.shard_bytes
+                + counts.image_bytes
+                - state_bytes(identity.states(), counts.documents, counts.tokens, counts.loss_tokens)
             )
             trained = counts.tokens - counts.eval_tokens, counts.loss_tokens - counts.eval_loss_tokens
             sizes.append((tables, state_bytes(used, 0, *trained)))

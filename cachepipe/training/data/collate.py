@@ -4,19 +4,23 @@ import heapq
 import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, zip_longest
 from operator import attrgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cachepipe.cache.format.states import StoredStates, StoredTargets
-from cachepipe.cache.reader import Entry, Packed, load_packed, read_tokens
+from cachepipe.cache.reader import Entry, Packed, load_packed, read_documents, read_tokens
 from cachepipe.core.documents import Policy, Tokenized
+from cachepipe.core.images import Spans, keyed_ids
 from cachepipe.core.prefixes import Ids, PrefixTree
 from cachepipe.core.targets import Targets
+from cachepipe.data import fitted
+from cachepipe.models.processor import Processor
 from cachepipe.runtime.background import map_ahead
 from cachepipe.training.data.held_out import EvaluatedPrompts
 from cachepipe.training.data.sampler import Example
@@ -24,6 +28,7 @@ from cachepipe.training.data.sampler import Example
 log = logging.getLogger(__name__)
 Grouping = Callable[[Sequence[int]], list[list[int]]]  # lengths -> the indices in each micro-batch
 PrefixGrouping = Callable[[Sequence[Ids], Sequence[int]], list[list[int]]]  # the same for tokens and loss tokens
+ImageGrouping = Callable[[Sequence[Tokenized]], list[list[int]]]  # the same for documents with images
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class MicroBatch:
     teacher_views: list[Tokenized | None] = field(default_factory=list)  # each document's, if the collator reads them
     numbers: list[int] = field(default_factory=list)  # each document's `Example.number`
     shared: list[int] = field(default_factory=list)  # the lengths of the prefixes that are not computed again
+    images: list[Spans] = field(default_factory=list)  # with their pixels. Either every document has some, or none.
 
     @property
     def loss_tokens(self) -> int:
@@ -94,28 +100,52 @@ class Collator:
         default_factory=EvaluatedPrompts
     )  # documents with these prompts are not learned
     prefix_grouping: PrefixGrouping | None = None  # replaces `grouping` if the model shares prefixes
+    processor: Processor | None = None  # this and the next are needed for documents with images
+    image_grouping: ImageGrouping | None = None
+    shares_images: bool = False  # whether those documents share prefixes too
 
     def __call__(self, examples: Sequence[Example]) -> list[MicroBatch]:
         if self.skipped:
             examples = self._without_skipped(examples)
-        groupings = self._divide(examples)
+        groupings = self._divide_by_kind(examples) if self.processor else self._divide(examples)
         groups = [[examples[index] for index in indices] for indices in groupings[self.rank]]
         is_remote = any(entry.shard.is_remote for group in groups for entry in group[0].entries)
         own = list(map_ahead(self._pack, groups, 4 if is_remote else 1))
         return own + [MicroBatch.filler()] * (max(map(len, groupings)) - len(own))
 
+    def _divide_by_kind(self, examples: Sequence[Example]) -> list[list[list[int]]]:
+        """As `_divide`, with the documents that have images in micro-batches of their own. No image is read here."""
+        assert self.processor and self.image_grouping
+        entries = [example.entries[0] for example in examples]
+        by_index = dict(enumerate(read_documents(entries, whole_columns=self.world_size > 1) if entries else ()))
+        texts = [index for index, each in by_index.items() if not each.images]
+        shown = {index: fitted(each, self.processor) for index, each in by_index.items() if each.images}
+        indices, documents = list(shown), list(shown.values())
+        shares = self._shares([each.keyed_ids for each in documents]) if documents else [[]] * self.world_size
+        of_images = [_grouped(self.image_grouping, share, documents) for share in shares]
+        # The ranks with the most work on images get the least text.
+        of_texts = self._divide([examples[index] for index in texts])[::-1]
+        return [
+            [[indices[at] for at in group] for group in first] + [[texts[at] for at in group] for group in second]
+            for first, second in zip(of_images, of_texts, strict=True)
+        ]
+
+    def _shares(self, documents: Sequence[Ids]) -> list[list[int]]:
+        """Divide documents among the ranks, by their tokens."""
+        shares = _by_length(list(map(len, documents)), self.world_size)
+        if self.prefix_grouping and self.world_size > 1 and any((tree := PrefixTree.of(documents)).shared):
+            # Keeping prefixes together computes fewer tokens, but a few long documents may balance better by length.
+            return min(shares, tree.divide(self.world_size), key=partial(_most_computed, documents))
+        return shares
+
     def _divide(self, examples: Sequence[Example]) -> list[list[list[int]]]:
         """Return each rank's micro-batches, as indices of the examples."""
         lengths = [example.tokens for example in examples]
-        shares = _by_length(lengths, self.world_size)
         if not self.prefix_grouping or not examples:
-            return [_grouped(self.grouping, share, lengths) for share in shares]
+            return [_grouped(self.grouping, share, lengths) for share in _by_length(lengths, self.world_size)]
         documents = read_tokens([example.entries[0] for example in examples], whole_columns=self.world_size > 1)
-        if self.world_size > 1 and any((tree := PrefixTree.of(documents)).shared):
-            # Keeping prefixes together computes fewer tokens, but a few long documents may balance better by length.
-            shares = min(shares, tree.divide(self.world_size), key=partial(_most_computed, documents))
         loss_tokens = [example.entries[0].loss_tokens for example in examples]
-        return [_grouped(self.prefix_grouping, share, documents, loss_tokens) for share in shares]
+        return [_grouped(self.prefix_grouping, share, documents, loss_tokens) for share in self._shares(documents)]
 
     def _without_skipped(self, examples: Sequence[Example]) -> list[Example]:
         for example in examples:
@@ -126,45 +156,56 @@ class Collator:
 
     def _pack(self, examples: list[Example]) -> MicroBatch:
         input_ids: list[Tensor] = []
-        groups, sources, views, numbers, start = [], [], [], [], 0
+        groups, sources, views, numbers, images, start = [], [], [], [], list[Spans](), 0
         kind = attrgetter("caches", "on_policy")
         for (caches, on_policy), run in groupby(sorted(examples, key=kind), key=kind):
             members = list(run)
-            lengths = [example.tokens for example in members]
             by_cache = {
                 cache: self._load(cache, entries)
                 for cache, entries in zip(caches, zip(*(each.entries for each in members), strict=True), strict=True)
             }
-            packed = by_cache[caches[0]]  # they all have the same tokens
-            label_positions, kept = torch.from_numpy(packed.loss_mask.numpy().nonzero()[0]), None
-            if any(firsts := self._first_learned(packed, lengths)):
-                offsets = torch.cat([torch.arange(-first, n - first) for first, n in zip(firsts, lengths, strict=True)])
-                kept = (offsets[label_positions] >= 0).nonzero()[:, 0]
-                label_positions = label_positions[kept]
-            positions = label_positions - 1
-            wanted = None if self.reads_all_states else positions
-            teachers = [_teacher_outputs(cache, each, wanted, kept) for cache, each in by_cache.items()]
+            packed = by_cache[caches[0]]  # they all have the same tokens, apart from those of images
+            lengths = [example.tokens for example in members]
+            kept = self._learned_rows(packed, lengths)
+            teachers = [_teacher_outputs(cache, each, kept, self.reads_all_states) for cache, each in by_cache.items()]
             if (policy := packed.policy) and kept is not None:
                 policy = policy._replace(logprobs=policy.logprobs[kept.numpy()])
-            groups.append(LossGroup(start + positions, packed.input_ids[label_positions], teachers, on_policy, policy))
+            if any(packed.images):
+                packed, lengths = self._with_pixels(packed, lengths)
+                images += packed.images
+            positions = _predicting_positions(packed, kept)
+            groups.append(LossGroup(start + positions, packed.input_ids[positions + 1], teachers, on_policy, policy))
             input_ids += packed.input_ids.split(lengths)
             sources += packed.sources
             views += [each.entries[0].teacher_view() for each in members if self.reads_teacher_views]
             numbers += [each.number for each in members]
             start += len(packed.input_ids)
-        shared = PrefixTree.of([ids.numpy() for ids in input_ids]).shared if self.prefix_grouping else []
-        return MicroBatch(input_ids, groups, sources, views, numbers, shared)
+        shared = []
+        if self.shares_images if images else self.prefix_grouping:
+            keyed = (keyed_ids(ids.numpy(), spans or ()) for ids, spans in zip_longest(input_ids, images))
+            shared = PrefixTree.of(list(keyed)).shared
+        return MicroBatch(input_ids, groups, sources, views, numbers, shared, images)
 
-    def _first_learned(self, packed: Packed, lengths: list[int]) -> list[int]:
-        """Return, for each document, the first position that may be learned."""
-        firsts, start = [self.skip_first] * len(lengths), 0
-        input_ids, loss_mask = packed.input_ids.numpy(), packed.loss_mask.numpy()
-        for index, length in enumerate(lengths) if self.evaluated else ():
-            if self.evaluated.matches(input_ids[start : start + length], loss_mask[start : start + length]):
-                firsts[index] = length
-                self.evaluated.met.add(packed.sources[index])
-            start += length
-        return firsts
+    def _with_pixels(self, packed: Packed, lengths: list[int]) -> tuple[Packed, list[int]]:
+        """Give the documents this model's own tokens and pixels for each image. Their loss tokens stay the same."""
+        assert self.processor
+        own = self.processor.with_pixels(packed.documents(lengths))
+        input_ids = torch.from_numpy(np.concatenate([each.input_ids for each in own]))
+        loss_mask = torch.from_numpy(np.concatenate([each.loss_mask for each in own]))
+        packed = replace(packed, input_ids=input_ids, loss_mask=loss_mask, images=[each.images for each in own])
+        return packed, [len(each.input_ids) for each in own]
+
+    def _learned_rows(self, packed: Packed, lengths: list[int]) -> Tensor | None:
+        """Return the indices of the loss tokens that may be learned, or None if all may."""
+        firsts = [self.skip_first] * len(lengths)  # the first position of each document that may be learned
+        for index, document in enumerate(packed.documents(lengths)) if self.evaluated else ():
+            if self.evaluated.has(document):
+                firsts[index] = lengths[index]
+                self.evaluated.met.add(document.source)
+        if not any(firsts):
+            return None
+        offsets = torch.cat([torch.arange(-first, n - first) for first, n in zip(firsts, lengths, strict=True)])
+        return (offsets[packed.loss_mask] >= 0).nonzero()[:, 0]
 
     def _load(self, cache: int, entries: Sequence[Entry]) -> Packed:
         on_gpu = self.device is not None and self.device.type == "cuda"
@@ -193,9 +234,16 @@ def _grouped(grouping: Callable[..., list[list[int]]], share: list[int], *column
     return [[share[index] for index in group] for group in groups]
 
 
-def _teacher_outputs(cache: int, packed: Packed, positions: Tensor | None, kept: Tensor | None) -> TeacherOutputs:
-    """Take the states at `positions`, and the rows of the targets that `kept` lists. None takes all."""
+def _predicting_positions(packed: Packed, kept: Tensor | None) -> Tensor:
+    """Return the position before each loss token, or before those that `kept` lists."""
+    positions = torch.from_numpy(packed.loss_mask.numpy().nonzero()[0] - 1)
+    return positions if kept is None else positions[kept]
+
+
+def _teacher_outputs(cache: int, packed: Packed, kept: Tensor | None, all_states: bool) -> TeacherOutputs:
+    """Take the rows of the targets that `kept` lists, or all, and the states that predict those tokens."""
     targets = packed.targets if packed.targets is None or kept is None else packed.targets[kept]
+    positions = None if all_states or not packed.hidden else _predicting_positions(packed, kept)
     hidden = {layer: states if positions is None else states[positions] for layer, states in packed.hidden.items()}
     return TeacherOutputs(cache, targets, hidden)
 

@@ -124,18 +124,23 @@ class EvaluatedPrompts:
         An evaluated document's prompt that is common in some cache, such as "Write a story", is left out, since it does
         not identify a document.
         """
-        own = [_hashes(each.input_ids, each.loss_mask) for each in evaluated]
+        own, answered = list(map(_hashes_of, evaluated)), [each.collapsed() for each in answered]
         prompts, common = frozenset(key for starts, _ in own for key in starts[-1:]), set()
         for sample in training_samples:
-            counts = Counter(key for each in sample for key in _hashes(each.input_ids, each.loss_mask)[0])
+            counts = Counter(key for each in sample for key in _hashes_of(each)[0])
             common |= {key for key in prompts if counts[key] >= max(_FEWEST_DOCUMENTS, _COMMON_SHARE * len(sample))}
-        rare = [each for each in answered if common.isdisjoint(_hashes(each.input_ids, each.loss_mask)[0])]
+        rare = [each for each in answered if common.isdisjoint(_hashes_of(each)[0])]
         texts = frozenset(text_keys(each.input_ids, each.loss_mask)[-1] for each in rare if text_keys)
         earlier_turns = frozenset(key for _, ends in own for key in ends[:-1])
         return cls(prompts - common, earlier_turns, len(common), texts, text_keys)
 
     def __bool__(self) -> bool:
         return bool(self.prompts or self.earlier_turns or self.texts)
+
+    def has(self, document: Tokenized) -> bool:
+        """As `matches`, for a document that may have images."""
+        own = document.collapsed()
+        return self.matches(own.input_ids, own.loss_mask)
 
     def matches(self, input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_]) -> bool:
         """Return whether a document has a reply to an evaluated prompt, or is a prefix of an evaluated conversation."""
@@ -149,7 +154,7 @@ class EvaluatedPrompts:
         others = [each for each, flag in zip(sample, is_evaluated, strict=True) if not flag]
         if sample and not others:
             raise InputError(f"{NOTHING_LEFT} {cure}")
-        share = sum(self.matches(each.input_ids, each.loss_mask) for each in others) / max(1, len(others))
+        share = sum(map(self.has, others)) / max(1, len(others))
         problem = (
             f"About {share:.0%} of the training documents have a prompt that is evaluated on, and cannot be learned."
         )
@@ -167,6 +172,7 @@ def prompt_hashes(document: Tokenized) -> list[int]:
     Earlier replies may have no loss tokens, so a reply is also taken to start after any occurrence of the two tokens
     that precede the last reply.
     """
+    document = document.collapsed()
     input_ids, starts = document.input_ids, np.flatnonzero(np.diff(document.loss_mask.astype(np.int8)) > 0) + 1
     if not len(starts) or (last := starts[-1]) == 1:
         return []
@@ -176,6 +182,11 @@ def prompt_hashes(document: Tokenized) -> list[int]:
         digest.update(input_ids[start:stop].tobytes())
         hashes.append(digest.intdigest())
     return hashes
+
+
+def _hashes_of(document: Tokenized) -> tuple[list[int], list[int]]:
+    own = document.collapsed()
+    return _hashes(own.input_ids, own.loss_mask)
 
 
 def _hashes(input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_]) -> tuple[list[int], list[int]]:
