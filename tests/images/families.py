@@ -91,7 +91,9 @@ def model(kind, seed=0):
         vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
         names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
         special = {name: ids[token] for name, token in zip(names, _TOKENS[kind], strict=True)}
-        config = transformers.Qwen3VLConfig(text_config=text | {"rope_parameters": rope}, vision_config=vision, **special)
+        config = transformers.Qwen3VLConfig(
+            text_config=text | {"rope_parameters": rope}, vision_config=vision, **special
+        )
     elif kind == "gemma3":
         text |= {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
         names = ("boi_token_index", "eoi_token_index", "image_token_index")
@@ -128,7 +130,9 @@ def save(kind, folder, seed=0):
     tokenizer(kind).save_pretrained(folder)
     own, of_images = processor_config(kind)
     (folder / "processor_config.json").write_text(json.dumps(own))
-    (folder / "preprocessor_config.json").write_text(json.dumps(of_images | {"processor_class": own["processor_class"]}))
+    (folder / "preprocessor_config.json").write_text(
+        json.dumps(of_images | {"processor_class": own["processor_class"]})
+    )
     return folder
 
 
@@ -205,6 +209,11 @@ class Reference:
 
     def greedy(self, messages, tokens):
         inputs = self.inputs(messages, prompt=True)
-        banned = [self.model.config.image_token_id, self.processor.tokenizer.convert_tokens_to_ids(self.processor.image_token)]
-        output = self.model.generate(**inputs, do_sample=False, max_new_tokens=tokens, suppress_tokens=banned, eos_token_id=2)
+        banned = [
+            self.model.config.image_token_id,
+            self.processor.tokenizer.convert_tokens_to_ids(self.processor.image_token),
+        ]
+        output = self.model.generate(
+            **inputs, do_sample=False, max_new_tokens=tokens, suppress_tokens=banned, eos_token_id=2
+        )
         return output[0, inputs["input_ids"].shape[1] :].tolist()

@@ -23,7 +23,9 @@ def kl(teacher, student):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cache_holds_the_tokens_and_the_targets_of_plain_transformers(kind, layout, seeing, album, tmp_path):
     settings = {"cache.exact_dtype": "fp32", "teacher.layout": layout, "cache.unit_rows": 10}
-    built = cachepipe.build_cache(teacher=seeing(kind), data=album.file, out=tmp_path / "c", exact=True, settings=settings)
+    built = cachepipe.build_cache(
+        teacher=seeing(kind), data=album.file, out=tmp_path / "c", exact=True, settings=settings
+    )
     reference = Reference(seeing(kind), album.folder)
     for row, document in zip(album.rows, cachepipe.open_cache(built), strict=True):
         input_ids, logprobs = reference.logprobs(row)
@@ -108,7 +110,9 @@ def test_sampled_replies_are_those_of_generate_and_their_file_stands_alone(kind,
     reference, lines = Reference(seeing(kind), album.folder), list(map(json.loads, out.read_text().splitlines()))
     for row, line in zip(album.rows, lines, strict=True):
         prompt = row["messages"][:-1]
-        assert line["input_ids"] == reference.inputs(prompt, prompt=True)["input_ids"][0].tolist() + reference.greedy(prompt, 6)
+        assert line["input_ids"] == reference.inputs(prompt, prompt=True)["input_ids"][0].tolist() + reference.greedy(
+            prompt, 6
+        )
     smaller = {"teacher.processor_kwargs": SMALLER[kind]} if kind in SMALLER else {}
     built = cachepipe.build_cache(teacher=seeing(kind), data=out, out=tmp_path / "c", settings=smaller)
     other = Reference(seeing(kind), album.folder, **SMALLER.get(kind, {}))
@@ -121,7 +125,9 @@ def test_sampled_replies_are_those_of_generate_and_their_file_stands_alone(kind,
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_teachers_context_comes_before_the_images(kind, seeing, album, tmp_path):
     settings = {"teacher.system_prompt": "Look closely.", "cache.exact_dtype": "fp32"}
-    built = cachepipe.build_cache(teacher=seeing(kind), data=album.file, out=tmp_path / "c", exact=True, settings=settings)
+    built = cachepipe.build_cache(
+        teacher=seeing(kind), data=album.file, out=tmp_path / "c", exact=True, settings=settings
+    )
     reference, cache = Reference(seeing(kind), album.folder), cachepipe.open_cache(built)
     messages = [{"role": "system", "content": "Look closely."}, *album.rows[1]["messages"]]
     inputs, view = reference.inputs(messages), cache[1].teacher_view
