@@ -54,8 +54,14 @@ SMALLER = {  # `processor_kwargs` that give fewer tokens for an image
 }
 
 
+def _like(kind):
+    """Qwen3.5 has the tokens and the processor of Qwen3-VL."""
+    return "qwen3_vl" if kind == "qwen3_5" else kind
+
+
 def tokenizer(kind):
     """One token for each byte, and for up to four line breaks, which merge with those around one of Gemma's images."""
+    kind = _like(kind)
     breaks = ["ĊĊ", "ĊĊĊĊ", "ĊĊĊ"]
     tokens = tiny.SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + breaks + _TOKENS[kind]
     merges = [("Ċ", "Ċ"), ("ĊĊ", "ĊĊ"), ("ĊĊ", "Ċ")]
@@ -85,15 +91,18 @@ def tokenizer(kind):
 def model(kind, seed=0):
     ids = tokenizer(kind).get_vocab()
     text = _TEXT | {"vocab_size": len(ids)}
-    if kind == "qwen3_vl":
+    if _like(kind) == "qwen3_vl":
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
         vision = _VISION | {"depth": 2, "num_heads": 2, "patch_size": 8, "out_hidden_size": 64}
         vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
         names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
-        special = {name: ids[token] for name, token in zip(names, _TOKENS[kind], strict=True)}
-        config = transformers.Qwen3VLConfig(
-            text_config=text | {"rope_parameters": rope}, vision_config=vision, **special
-        )
+        special = {name: ids[token] for name, token in zip(names, _TOKENS["qwen3_vl"], strict=True)}
+        text |= {"rope_parameters": rope}
+        if kind == "qwen3_5":
+            text |= {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 1.0}
+            text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+            text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+        config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **special)
     elif kind == "gemma3":
         text |= {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
         names = ("boi_token_index", "eoi_token_index", "image_token_index")
@@ -113,7 +122,7 @@ def model(kind, seed=0):
 
 def processor_config(kind):
     scaled = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_convert_rgb": True}
-    if kind == "qwen3_vl":
+    if _like(kind) == "qwen3_vl":
         size = {"shortest_edge": 1024, "longest_edge": 4096}
         own = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 8, "merge_size": 2, "size": size}
         return {"processor_class": "Qwen3VLProcessor"}, own | scaled
@@ -180,7 +189,7 @@ class Reference:
     def __init__(self, folder, pictures, **processor_kwargs):
         self.model, self.pictures = transformers.AutoModelForImageTextToText.from_pretrained(folder), pictures
         self.kwargs = processor_kwargs
-        if self.model.config.model_type != "qwen3_vl":
+        if self.model.config.model_type not in ("qwen3_vl", "qwen3_5"):
             self.processor = transformers.AutoProcessor.from_pretrained(folder)
             return
 
