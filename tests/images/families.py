@@ -155,7 +155,7 @@ def picture(seed, size=None, format="PNG"):
 
 
 def chat(*turns):
-    """Make a row from turns that alternate between user and assistant. In a list, a name that ends in .png is an image."""
+    """Make a row from turns of the user and the assistant. In a list, a name that ends in .png is an image."""
 
     def part(item):
         return {"type": "image", "image": item} if item.endswith(".png") else {"type": "text", "text": item}

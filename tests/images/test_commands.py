@@ -38,7 +38,13 @@ def same_documents(one, other):
 
 def test_each_distinct_image_is_stored_once_as_its_own_bytes(seeing, own_album, tmp_path):
     built = cachepipe.build_cache(teacher=seeing(), data=own_album.file, out=tmp_path / "c", unit_rows=1)
-    named = {part["image"] for row in own_album.rows for each in row["messages"] for part in each["content"] if "image" in part and len(part) == 2}
+    named = {
+        part["image"]
+        for row in own_album.rows
+        for each in row["messages"]
+        for part in each["content"]
+        if "image" in part and len(part) == 2
+    }
     originals = sorted((own_album.folder / name).read_bytes() for name in named)
     assert sorted(path.read_bytes() for path in image_files(built)) == originals
     shutil.rmtree(own_album.folder)
@@ -60,14 +66,16 @@ def test_reuse_scores_again_only_the_rows_whose_image_has_changed(seeing, own_al
     flags = {"teacher": seeing(), "data": own_album.file, "tail": "bucket"}
     old = cachepipe.build_cache(**flags, out=tmp_path / "old")
     (own_album.folder / "0.png").write_bytes(families.picture(99, (48, 48)))  # rows 0 and 4 have it
-    with pytest.raises(cachepipe.InputError, match="content"):
+    with pytest.raises(cachepipe.InputError, match="started differently"):
         cachepipe.build_cache(**flags, out=tmp_path / "old")
     new = cachepipe.build_cache(**flags, out=tmp_path / "new", reuse=old)
     assert new.reused_documents == new.documents - 2
     shutil.rmtree(old.location)
     assert same_documents(new, cachepipe.build_cache(**flags, out=tmp_path / "fresh")) == 10
     with pytest.raises(cachepipe.InputError, match="image processor had other settings"):
-        cachepipe.build_cache(**flags, out=tmp_path / "x", reuse=new, settings={"teacher.processor_kwargs": SMALLER["idefics3"]})
+        cachepipe.build_cache(
+            **flags, out=tmp_path / "x", reuse=new, settings={"teacher.processor_kwargs": SMALLER["idefics3"]}
+        )
 
 
 def test_a_flipped_bit_in_an_image_is_found_and_repaired(seeing, album, tmp_path):
@@ -89,7 +97,9 @@ def test_a_flipped_bit_in_an_image_is_found_and_repaired(seeing, album, tmp_path
 
 def test_teachers_of_two_resolutions_join_unless_an_image_differs(seeing, exact, own_album, tmp_path):
     settings = {"teacher.processor_kwargs": SMALLER["idefics3"], "cache.exact_dtype": "fp32"}
-    like = cachepipe.build_cache(teacher=seeing(seed=2), like=exact(), out=tmp_path / "like", exact=True, hidden="final", settings=settings)
+    like = cachepipe.build_cache(
+        teacher=seeing(seed=2), like=exact(), out=tmp_path / "like", exact=True, hidden="final", settings=settings
+    )
     reference = Reference(seeing(seed=2), own_album.folder, **SMALLER["idefics3"])
     input_ids, logprobs = reference.logprobs(own_album.rows[3])
     assert like.tokens < exact().tokens and torch.equal(cachepipe.open_cache(like)[3].input_ids, input_ids)
@@ -97,13 +107,15 @@ def test_teachers_of_two_resolutions_join_unless_an_image_differs(seeing, exact,
     flags = {"student": seeing(seed=1), "combine": "join", "settings": BRIEF}
     assert cachepipe.train(**flags, manifest=[exact(), like], out=tmp_path / "run").steps > 1
     (own_album.folder / "0.png").write_bytes(families.picture(99, (48, 48)))
-    other = cachepipe.build_cache(teacher=seeing(), data=own_album.file, out=tmp_path / "c", unit_rows=5, eval_fraction=0)
+    other = cachepipe.build_cache(
+        teacher=seeing(), data=own_album.file, out=tmp_path / "c", unit_rows=5, eval_fraction=0
+    )
     with pytest.raises(cachepipe.InputError, match="cannot be joined"):
         cachepipe.train(**flags, manifest=[exact(), other], out=tmp_path / "refused")
 
 
 def test_hidden_states_are_matched_at_the_learned_tokens_of_another_resolution(seeing, album, tmp_path):
-    flags = {"teacher": seeing(), "data": album.file, "eval_fraction": 0, "hidden": "final", "hidden_dtype": "fp32"}
+    flags = {"teacher": seeing(), "data": album.file, "eval_fraction": 0, "hidden": "final"}
     built = cachepipe.build_cache(**flags, out=tmp_path / "c")
     settings = BRIEF | {"loss.hidden": ["final:final"], "student.processor_kwargs": SMALLER["idefics3"]}
     cachepipe.train(student=seeing(seed=1), manifest=built, out=tmp_path / "run", settings=settings)
@@ -115,7 +127,11 @@ def test_one_question_about_many_images_is_split_by_image_and_trains(seeing, tmp
     for number in range(30):
         (tmp_path / f"{number}.png").write_bytes(families.picture(number, (16, 16)))
         rows += [families.chat([f"{number}.png", "What is it?"], reply) for reply in ("A box.", "Blocks.")]
-    flags = {"teacher": seeing("qwen3_vl"), "data": tiny.write_rows(tmp_path / "rows.jsonl", rows), "eval_fraction": 0.3}
+    flags = {
+        "teacher": seeing("qwen3_vl"),
+        "data": tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        "eval_fraction": 0.3,
+    }
     built = cachepipe.build_cache(**flags, out=tmp_path / "c")
     splits = [document.split for document in cachepipe.open_cache(built)]
     assert splits[::2] == splits[1::2] and 8 <= splits.count("eval") <= 30
@@ -158,13 +174,21 @@ def test_an_export_answers_in_transformers_with_its_own_processor(kind, settings
     exported = cachepipe.export(run, out=tmp_path / "model", dtype="fp32")
     latest = cachepipe.export(run, out=tmp_path / "latest", dtype="fp32", checkpoint="latest")
     assert "AutoProcessor" in Path(exported.card).read_text()
-    plain, before = Reference(exported.model, album.folder), Reference(start, album.folder, **settings.get("student.processor_kwargs", {}))
+    plain, before = (
+        Reference(exported.model, album.folder),
+        Reference(start, album.folder, **settings.get("student.processor_kwargs", {})),
+    )
     teacher, total = Reference(seeing(kind), album.folder), []
     for row in album.rows:
         (input_ids, logprobs), target = plain.logprobs(row), teacher.logprobs(row)[1]
         assert torch.equal(input_ids, before.inputs(row["messages"])["input_ids"][0])
         total += (target.exp() * (target - logprobs)).sum(1).tolist()
-    for model in (exported.model, latest.model, run.model, *([f"{run.model}/adapter"] if "lora.rank" in settings else [])):
+    for model in (
+        exported.model,
+        latest.model,
+        run.model,
+        *([f"{run.model}/adapter"] if "lora.rank" in settings else []),
+    ):
         measured = cachepipe.evaluate(student=model, manifest=exact(kind), split="all")
         assert measured.forward_kl == pytest.approx(sum(total) / len(total), rel=1e-3)
     towers = [{k: v for k, v in each.model.state_dict().items() if "vis" in k} for each in (plain, before)]
@@ -212,11 +236,15 @@ def test_commands_that_take_only_text_refuse_images(seeing, exact, album, tmp_pa
         lambda: cachepipe.bench(model=model, manifest=cache),
         lambda: cachepipe.bench(model=model, data=album.file),
         lambda: cachepipe.rounds(teacher=model, student=model, data=album.file, out=out),
-        lambda: cachepipe.build_cache(teacher=model, data=album.file, out=out, for_draft=True),
+        lambda: cachepipe.build_cache(teacher=seeing("qwen3_vl"), data=album.file, out=out, for_draft=True, hidden="0"),
         lambda: cachepipe.build_cache(teacher=model, data=album.file, out=out, learn="everything"),
         lambda: cachepipe.build_cache(teacher=model, data=album.file, out=out, examples=album.file),
         lambda: cachepipe.train(student=model, manifest=cache, out=out, quantize="nvfp4"),
-        lambda: cachepipe.CacheTrainer(families.model("idefics3"), transformers.TrainingArguments(str(out)), train_dataset=cachepipe.open_cache(cache)),
+        lambda: cachepipe.CacheTrainer(
+            families.model("idefics3"),
+            transformers.TrainingArguments(str(out)),
+            train_dataset=cachepipe.open_cache(cache),
+        ),
     ]
     for call in calls:
         with pytest.raises(cachepipe.InputError, match=r"has (an image|images)"):
@@ -224,14 +252,20 @@ def test_commands_that_take_only_text_refuse_images(seeing, exact, album, tmp_pa
 
 
 def test_a_text_with_an_image_token_is_dropped(seeing, own_album, tmp_path):
-    rows = [*own_album.rows[:2], families.chat("What is <image>?", "A tag."), families.chat(["0.png", "And <image>?"], "No.")]
+    rows = [
+        *own_album.rows[:2],
+        families.chat("What is <image>?", "A tag."),
+        families.chat(["0.png", "And <image>?"], "No."),
+    ]
     built = cachepipe.build_cache(teacher=seeing(), data=tiny.write_rows(own_album.file, rows), out=tmp_path / "c")
     assert built.documents == 2 and built.dropped == {"image_token_in_text": 2}
 
 
 def test_a_misspelt_processor_setting_is_refused(seeing, album, tmp_path):
     with pytest.raises(cachepipe.InputError, match=r"processor_kwargs\.sise is not a setting.*size"):
-        cachepipe.build_cache(teacher=seeing(), data=album.file, out=tmp_path / "c", settings={"teacher.processor_kwargs": {"sise": 1}})
+        cachepipe.build_cache(
+            teacher=seeing(), data=album.file, out=tmp_path / "c", settings={"teacher.processor_kwargs": {"sise": 1}}
+        )
 
 
 @pytest.mark.slow
@@ -243,7 +277,13 @@ def test_a_served_cache_gives_its_images(seeing, exact):
 @pytest.mark.slow
 def test_distill_with_an_on_policy_round(seeing, tmp_path):
     album = Album.made_in(tmp_path / "album", 20)
-    flags = {"teacher": seeing(), "student": seeing(seed=1), "data": album.file, "out": tmp_path / "job", "on_policy": 1}
+    flags = {
+        "teacher": seeing(),
+        "student": seeing(seed=1),
+        "data": album.file,
+        "out": tmp_path / "job",
+        "on_policy": 1,
+    }
     settings = {"student.processor_kwargs": SMALLER["idefics3"], "sample.max_new_tokens": 4, "train.epochs": 1}
     result = cachepipe.distill(**flags, eval_fraction=0.3, settings=settings | {"log.example_tokens": 2})
     assert result.answers.prompts > 2 and "data:image/jpeg" in Path(result.report).read_text()
@@ -255,7 +295,9 @@ def test_distill_with_an_on_policy_round(seeing, tmp_path):
 @pytest.mark.parametrize(("kind", "parallel"), [("qwen3_vl", "fsdp"), ("gemma3", "ddp")])
 def test_two_ranks_mix_text_and_images_as_one_does(kind, parallel, seeing, exact, tmp_path):
     text = tiny.write_rows(tmp_path / "text.jsonl", tiny.rows(12))
-    of_text = cachepipe.build_cache(teacher=seeing(kind), data=text, out=tmp_path / "text", exact=True, eval_fraction=0.3)
+    of_text = cachepipe.build_cache(
+        teacher=seeing(kind), data=text, out=tmp_path / "text", exact=True, eval_fraction=0.3
+    )
     flags = {"student": seeing(kind, 1), "manifest": [exact(kind).location, of_text.location], "combine": "mix"}
     flags |= {"batch_tokens": 130, "steps": 6, "lr": 1e-3}  # so that a rank often has no image
     settings = {"student.train_image_tower": True, "optimizer.eps": 1e-3}

@@ -21,7 +21,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -339,9 +339,8 @@ def _refuse_bytes_as_text(row: RawRow, data: DataSettings) -> None:
     names = FieldNames(**data.named())
     context, ignored = data.teacher_context_field, data.ignored
     parser = RowParser(DATASET_NAME, "", DATASET_NAME, names, False, context_field=context, ignored=ignored)
-    replace(parser, image_field=data.image_field, image_reader=dataset_image_reader(data, StorageSettings())).parse(
-        1, row
-    )
+    parser.image_field, parser.image_reader = data.image_field, dataset_image_reader(data, StorageSettings())
+    parser.parse(1, row)
 
 
 def dataset_image_reader(data: DataSettings, storage: StorageSettings) -> ImageReader:

@@ -287,9 +287,8 @@ def _row_size(sample: Rendered, identity: Identity) -> tuple[float, float]:
     tokens = sum(len(document.input_ids) for document in sample.documents) / sample.rows
     loss_tokens = sum(int(document.loss_mask.sum()) for document in sample.documents) / sample.rows
     views = sum(len(each.teacher_view.input_ids) for each in sample.documents if each.teacher_view) / sample.rows
-    return tokens, typical_bytes(identity, tokens, loss_tokens) + 2 * views + distinct_images(sample.documents)[
-        1
-    ] / sample.rows
+    _, image_bytes = distinct_images(sample.documents)
+    return tokens, typical_bytes(identity, tokens, loss_tokens) + 2 * views + image_bytes / sample.rows
 
 
 def _new_plan(recipe: Recipe, data: _Data, sample: Rendered, reused: Ledger | None) -> Plan:
