@@ -47,7 +47,7 @@ PARTS = {  # name -> the arguments of `python -m`
     "blocks": tests("fused_blocks", "sparsify"),
     "losses": tests("loss"),
     "teachers": tests("teacher", "prefixes", "constraints"),
-    "students": tests("training", "muon", "quantization"),
+    "students": tests("training", "muon", "quantization", "images"),
     "drafts": tests("drafts", "published", "draft_eval"),
     "ranks": tests("ranks", "commands", "teacher", only=_TWO_GPUS),
     "loss-speed": ["benchmarks.loss", "--tokens", "8192"],

@@ -41,6 +41,7 @@ linear._POSSIBLE_KERNELS[PlatformEnum.CPU] = [PlainProduct]
 
 request, answer = json.loads(sys.argv[2]), {}
 options = {"max_model_len": 256, "kv_cache_memory_bytes": 256 << 20, "gpu_memory_utilization": 0.2}
+options |= request.get("options", {})
 engine = LLM(sys.argv[1], dtype=request.get("dtype", "float32"), enforce_eager=True, max_logprobs=-1, **options)
 if "chats" in request:
     outputs = engine.chat(request["chats"], SamplingParams(temperature=0, max_tokens=request["max_tokens"]))
