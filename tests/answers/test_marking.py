@@ -33,8 +33,10 @@ def judged(rows, texts, folder, template=tiny.TEMPLATE, **settings):
     recipe = load_recipe(flags={"answers": settings | {"data": str(tiny.write_rows(folder / "rows.jsonl", rows))}})
     prompts, (inputs,) = prompts_from_data(recipe, reader, "eval", None).rendered([(reader.renderer, None)])
     replies = [
-        reader.generated(prompt.row, ids, np.array(tokenizer(text + END)["input_ids"]), [tokenizer.eos_token_id])
-        for prompt, ids, text in zip(prompts.items, inputs, texts, strict=True)
+        reader.generated(
+            prompt.row, own.input_ids, np.array(tokenizer(text + END)["input_ids"]), [tokenizer.eos_token_id]
+        )
+        for prompt, own, text in zip(prompts.items, inputs, texts, strict=True)
     ]
     return judge(prompts, replies, Marker(AnswerSettings(**settings)), 99).answers
 

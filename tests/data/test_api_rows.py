@@ -182,7 +182,7 @@ def test_a_named_reply_is_judged_by_the_response_around_it(reply, read_rows):
         ({"input": [ASK, {"type": "web_search_call"}]}, r"`input\[1\]` is an item of type 'web_search_call'"),
         ({"messages": [ASK | {"content": [{"type": "tool_use", "name": "f"}]}]}, "is not the assistant's"),
         ({"messages": [SAY | {"content": [{"type": "tool_call", "value": "f(1)"}]}]}, "must be like"),
-        ({"messages": [ASK | {"content": [{"type": "tool_result", "content": [{"type": "image"}]}]}]}, "but images"),
+        ({"messages": [ASK | {"content": [{"type": "tool_result", "content": [{"type": "image"}]}]}]}, "it lists 0"),
         ({"query": "R", "response": "B", "history": "[['Q', 'A']]"}, "`history` must be .* in JSON"),
         ({"query": "R", "response": "B", "history": [["Q", "A", "?"]]}, "`history` must be"),
     ],

@@ -66,7 +66,8 @@ def test_a_file_that_changes_after_the_scan_is_an_error(write_rows, rows):
 
 
 def test_the_index_is_far_smaller_than_the_rows(write_rows):
-    assert len(pickle.dumps(opened(write_rows(numbered(0, 30_000))))) < 2_000
+    one, many = (len(pickle.dumps(opened(write_rows(numbered(0, count))))) for count in (1, 30_000))
+    assert many - one < 500
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_the_index_is_far_smaller_than_the_rows(write_rows):
         (b'{"text": 42}', "`text` must be text"),
         (b'{"messages": "hello"}', "must be a list of messages"),
         (b'{"messages": [{"role": "bot", "content": "a"}]}', "the role 'bot'"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "type 'image'"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "it lists 0"),
         (b'{"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}', "tool_calls` must be like"),
         (b'{"messages": [], "tools": "search"}', "`tools` must be"),
         (b'{"input_ids": [1, 2]}', "Add `loss_mask` or `labels`"),

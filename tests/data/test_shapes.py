@@ -121,10 +121,10 @@ def test_a_null_argument_survives_as_json_text():
 @pytest.mark.parametrize(
     ("raw_row", "cause"),
     [
-        (sharegpt(("human", "<image>"), ("gpt", "A cat."), image="cat.jpg"), "`image` is not empty, but images"),
+        (sharegpt(("human", "<video>"), ("gpt", "A cat."), video="cat.mp4"), "`video` is not empty, but only text"),
         ({"audio": {"path": "a.wav"}, "text": "Hello"}, "`audio` is not empty"),
         ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, r"`messages\[0\].images`"),
-        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "'input_audio', but images, audio"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "'input_audio', but only text"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "the `weight` 0.5"),
         (sharegpt(("function_call", "weather(Oslo)")), r"conversations\[0\].value` must be like"),
         (sharegpt(("narrator", "a")), "the role 'narrator'"),

@@ -59,7 +59,7 @@ class ImageReader:
 
     folders: tuple[str, ...]  # the local folders that rows may name, and in which a relative path is looked up in turn
     allows_urls: bool
-    storage: StorageSettings
+    retry_seconds: float
     remote: DataFile | None = None  # a data file in a bucket or on a server, beside which relative paths lie
 
     @classmethod
@@ -72,7 +72,8 @@ class ImageReader:
             if not Path(name).expanduser().is_dir():
                 raise InputError(f"data.image_folders: {name} is not a folder.")
         folders = (str(Path(name).expanduser().resolve()) for name in (*own_folders, *data.image_folders) if name)
-        return cls(tuple(dict.fromkeys(folders)), data.allow_image_urls, storage, None if is_local else file)
+        remote = None if is_local else file
+        return cls(tuple(dict.fromkeys(folders)), data.allow_image_urls, storage.retry_seconds, remote)
 
     def rules(self) -> tuple[object, ...]:
         return self.folders, self.allows_urls
@@ -99,7 +100,7 @@ class ImageReader:
             if "::" in urlsplit(name).path or not re.match("(https?|s3|gs|gcs|hf)://", name):
                 raise BadImageError("has a kind of URL that is not read. Use http, https, s3, gs or hf")
             with _fetching():
-                filesystem = SourceFileSystem(name, StorageSettings(retry_seconds=self.storage.retry_seconds))
+                filesystem = SourceFileSystem(name, StorageSettings(retry_seconds=self.retry_seconds))
                 return _fetch(DataFile("", public_name(name), filesystem.root, filesystem))
         name = name.replace("\\", "/")  # as a file that was written on Windows has them
         if self.remote and not self.folders:
