@@ -112,6 +112,12 @@ class VllmEngine:
         self.cure_for_length = cure_for_length(source.config, self.max_length)
         self.block_size = readable_block_size(self._engine.vllm_config)
         atexit.register(self.close)
+        if processor and devices[0].type == "cpu" and self._engine.model_config.is_mm_prefix_lm:
+            self.close()
+            raise InputError(
+                f"{source.name} attends in both directions within an image, and vLLM does not do so on a CPU.",
+                "Use --engine transformers.",
+            )
 
     def states(
         self, texts: Sequence[Ids], salt: str | None = None, images: Sequence[Spans] = ()

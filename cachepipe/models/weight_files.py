@@ -10,7 +10,8 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import safe_open
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from cachepipe.core.tensor_files import TensorInfo, read_header, write_tensors
@@ -62,6 +63,7 @@ def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
 
     Older versions of transformers refuse to save the generation configs of many published models.
     """
+    _keep_tower_prefix_(model)
     own = getattr(model, "generation_config", None)
     model.generation_config = GenerationConfig()
     try:
@@ -70,6 +72,18 @@ def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
         model.generation_config = own
     if own is not None and model.can_generate():
         own.to_json_file(folder / "generation_config.json")
+
+
+def _keep_tower_prefix_(model: Any) -> None:
+    """Have a rebuilt model save a CLIP or SigLIP tower under `vision_model.`, as published checkpoints do.
+
+    transformers 5 removes that prefix when it loads, and restores it only for the model that it loaded. Without the
+    prefix, vLLM refuses the folder, and transformers 4 leaves the tower random.
+    """
+    if getattr(model, "_weight_conversions", None) is None:
+        known = get_model_conversion_mapping(model, add_legacy=False)
+        kept = [each for each in known if not isinstance(each, PrefixChange) or each.prefix_to_remove == "vision_model"]
+        model._weight_conversions = kept or None
 
 
 def save_model(model: Any, folder: Path, replaced: Mapping[str, Mapping[str, Tensor]] | None = None) -> None:

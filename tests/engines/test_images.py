@@ -1,4 +1,4 @@
-"""Images in the real vLLM: as the teacher, and with an export."""
+"""Images in the real vLLM: as the teacher, and with an export. Other families need torchvision there."""
 
 import base64
 import json
@@ -22,9 +22,8 @@ def album(tmp_path):
     return Album.made_in(tmp_path / "album", 5)
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
-def test_a_cache_holds_the_targets_of_plain_transformers(kind, album, tmp_path):
-    teacher = families.save(kind, tmp_path / "teacher")
+def test_a_cache_holds_the_targets_of_plain_transformers(album, tmp_path):
+    teacher = families.save("idefics3", tmp_path / "teacher")
     flags = {"exact": True, "set": IN_VLLM | {"cache.exact_dtype": "fp32"}}
     finish(start_with_vllm("cache", teacher=teacher, data=album.file, out=tmp_path / "c", **flags))
     reference = families.Reference(teacher, album.folder)
@@ -51,3 +50,9 @@ def test_sampled_replies_train_a_student_whose_export_answers(album, tmp_path):
     chat = [asked | {"content": [{"type": "image_url", "image_url": {"url": url}}, asked["content"][1]]}]
     ((ids, _),) = in_vllm(exported, chats=[chat], max_tokens=4, options=NO_PROFILE)["replies"]
     assert ids == families.Reference(exported, album.folder).greedy([asked], 4)
+
+
+def test_attention_in_both_directions_is_refused_on_a_cpu_where_vllm_ignores_it(album, tmp_path):
+    settings = {"teacher.vllm": IN_VLLM["teacher.vllm"] | {"hf_overrides": {"is_mm_prefix_lm": True}}}
+    flags = {"teacher": families.save("idefics3", tmp_path / "teacher"), "data": album.file, "out": tmp_path / "c"}
+    assert "in both directions" in finish(start_with_vllm("cache", set=settings, **flags), code=2).err

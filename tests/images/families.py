@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests import tiny
@@ -136,6 +137,9 @@ def processor_config(kind):
 
 def save(kind, folder, seed=0):
     model(kind, seed).save_pretrained(folder)
+    if kind == "gemma3":  # the names of the published checkpoints
+        path, prefixes = folder / "model.safetensors", ("vision_tower.", "vision_tower.vision_model.")
+        save_file({name.replace(*prefixes): each for name, each in load_file(path).items()}, path, {"format": "pt"})
     tokenizer(kind).save_pretrained(folder)
     own, of_images = processor_config(kind)
     (folder / "processor_config.json").write_text(json.dumps(own))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 
 import cachepipe
 from tests import commands, tiny
@@ -172,6 +173,8 @@ def test_an_export_answers_in_transformers_with_its_own_processor(kind, settings
     start = seeing(kind, 1)
     run = cachepipe.train(student=start, manifest=exact(kind), out=tmp_path / "run", lr=3e-3, settings=BRIEF | settings)
     exported = cachepipe.export(run, out=tmp_path / "model", dtype="fp32")
+    stored = [set(safe_open(Path(folder, "model.safetensors"), "pt").keys()) for folder in (exported.model, start)]
+    assert {name for name in stored[0] if "vis" in name} == {name for name in stored[1] if "vis" in name}
     latest = cachepipe.export(run, out=tmp_path / "latest", dtype="fp32", checkpoint="latest")
     assert "AutoProcessor" in Path(exported.card).read_text()
     plain, before = (
