@@ -18,7 +18,7 @@ import transformers
 import xxhash
 from torch import Tensor
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from cachepipe.core.documents import Tokenized
 from cachepipe.core.images import BadImageError, Expansion, Image, Pixels
@@ -67,7 +67,7 @@ class Processor:
             tokenizer.chat_template = legacy.get("chat_template") or tokenizer.chat_template
         configs.get(_OWN, {}).pop("chat_template", None)
         with explain_loading_errors("the processor of", source.name, source.role):
-            class_name = named or PROCESSOR_MAPPING_NAMES[source.config.model_type]
+            class_name = named or PROCESSOR_MAPPING[type(source.config)].__name__
             plain = cls(source.name, class_name, configs, copy.deepcopy(tokenizer))
             own = plain._with_kwargs(source.settings.processor_kwargs, source.role)
             _ = own.reserved_ids  # this processes an image

@@ -25,7 +25,8 @@ def test_a_cell_round_trips_and_a_cut_one_raises_only_value_errors(context, poli
         images = tuple(StoredImage(rng.randbytes(16), *each, rng.getrandbits(32) * context) for each in numbers)
         view, policy = rng.randbytes(rng.randrange(3) * context), rng.randbytes(rng.choice([0, 20]) * policies)
         cell = TokenCell(rng.randbytes(rng.randint(1, 9)), view, 7 * bool(view), policy, images)
-        assert TokenCell.split(data := cell.join(identity), identity) == cell
+        data = cell.join(identity)
+        assert TokenCell.split(data, identity) == cell
         with pytest.raises(ValueError, match="impossible"):
             TokenCell.split(data[: rng.randrange(4 + 40 * len(images))], identity)
 
