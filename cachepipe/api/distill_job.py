@@ -14,6 +14,7 @@ from cachepipe.core.documents import Tokenized
 from cachepipe.data import Renderer, Row, choose_split, open_corpus, read_teacher_context, teacher_renderer
 from cachepipe.errors import InputError
 from cachepipe.exports.before_training import require_exportable
+from cachepipe.models.introspection import position_limit
 from cachepipe.models.loading import ModelSource, teacher_source
 from cachepipe.models.processor import Processor
 from cachepipe.models.vocabulary import id_range
@@ -29,7 +30,7 @@ from cachepipe.student.answers.in_training import check_judging
 from cachepipe.student.answers.overlap import prompt_key
 from cachepipe.student.answers.prompts import field_of, prompts_from_data
 from cachepipe.student.answers.replies import ReplyReader
-from cachepipe.student.build import require_plain_weights, student_source
+from cachepipe.student.build import refuse_random_frozen_tower, require_plain_weights, student_source
 from cachepipe.student.calibration import refuse_calibration_with_images
 from cachepipe.student.loss_spec import refuse_loose_bounds, resolve_loss
 from cachepipe.student.tokenizer import check_vocabulary
@@ -117,6 +118,12 @@ def plan_job(recipe: Recipe) -> DistillJob:
     own = [each for each in map(reader.renderer.prompt, rows) if isinstance(each, Tokenized)]
     if not own:
         raise InputError("The data has no prompts. distill needs chats, or rows with a `prompt`.")
+    limit = position_limit(student.meta_model)[0]
+    if processor and limit and 2 * sum(len(each.input_ids) >= limit for each in own) > len(own):
+        raise InputError(
+            f"With their images, most prompts exceed the {limit:,} positions of {student.name}.",
+            "Lower the resolution in student.processor_kwargs.",
+        )
     views = map(_teacher_renderer(recipe, teacher, bool(processor)).prompt, rows[:_MEASURED_ROWS]) if teacher else ()
     of_teacher = [len(each.for_teacher.input_ids) for each in views if isinstance(each, Tokenized)]
     splits = {splitter(row.content) for row in rows}
@@ -165,12 +172,14 @@ def _check_images(recipe: Recipe, student: ModelSource, *, prunes: bool, retoken
     """Refuse the steps that take no images."""
     _ = student.with_images(True).meta_model
     refuse_calibration_with_images(recipe.student)
+    refuse_random_frozen_tower(recipe.student)
     if prunes:
-        raise InputError("The data has images, which `prune` does not support.", "Use --keep-layers.")
+        raise InputError("The data has images, which `prune` does not support.", "Set student.keep_layers.")
     if retokenizes:
         raise InputError(
             "With images, the teacher's logits need a student that has its tokenizer.",
-            "For its replies alone, run `sample`, and give the file to `distill --keep-replies` without --teacher.",
+            "For its replies alone, run `sample`, and give the file to `distill --keep-replies`, with "
+            "--set data.shape=messages and without --teacher.",
         )
 
 

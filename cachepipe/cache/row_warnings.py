@@ -65,8 +65,8 @@ def warn_of_rows(counts: Counts, *, is_sample: bool = False) -> None:
     if counts.unread:
         log.warning(
             "Filled fields that are not read, in %s: %s. To read one, name it with --prompt-field (which takes "
-            "several, with commas), --reply-field or --text-field. To hide this warning, set data.ignore_fields "
-            "and use a new --out.",
+            "several, with commas), --reply-field, --text-field or data.image_field. To hide this warning, set "
+            "data.ignore_fields and use a new --out.",
             among,
             unread_text(counts.unread),
         )

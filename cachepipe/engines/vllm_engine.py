@@ -89,8 +89,7 @@ class VllmEngine:
         others = active_children()
         with _starting():
             arguments = engine_arguments(source, settings, devices, taps)
-            if processor and (kwargs := source.settings.processor_kwargs):
-                arguments["mm_processor_kwargs"] = kwargs | arguments.get("mm_processor_kwargs", {})
+            arguments |= _image_arguments(source, settings, table) if processor else {}
             vllm = _import_vllm(needed=arguments.keys() - settings.vllm.keys())
             _require_known(settings, table, [field.name for field in dataclasses.fields(vllm.EngineArgs)])
             if taps is not None:
@@ -250,6 +249,17 @@ def engine_arguments(
         ours |= {"worker_extension_cls": f"{vllm_taps.__name__}.Taps", "enforce_eager": True}
         given["additional_config"] = given.get("additional_config", {}) | {vllm_taps.SETTING: list(taps)}
     return ours | given
+
+
+def _image_arguments(source: ModelSource, settings: TeacherSettings, table: str) -> dict[str, Any]:
+    """Return the arguments with which vLLM makes the same pixels as our processor.
+
+    By default vLLM normalises pixels on the device, with a mean and a deviation that need not be the processor's.
+    """
+    ours = {"mm_processor_kwargs": source.settings.processor_kwargs or None, "mm_device_do_normalize": False}
+    for key in ours.keys() & settings.vllm.keys():
+        raise InputError(f"{table}.vllm.{key} would change the images unrecorded. Use {source.role}.processor_kwargs.")
+    return ours
 
 
 def _vllm_dtype(settings: TeacherSettings, device: torch.device) -> str:

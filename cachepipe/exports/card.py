@@ -47,7 +47,8 @@ def model_card(
 ) -> str:
     """Describe the export at `path`: where it came from, how good it is, and what is needed to load it."""
     format_ = FORMATS[result.format]
-    metadata: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["distillation", "cachepipe"]}
+    task = "image-text-to-text" if run.processor else "text-generation"
+    metadata: dict[str, Any] = {"pipeline_tag": task, "tags": ["distillation", "cachepipe"]}
     if isinstance(format_, Transformers):
         metadata["library_name"] = "vllm" if is_engine_only(path) else "transformers"
     step = "" if result.step is None else f", after step {result.step:,}"

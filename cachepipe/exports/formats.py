@@ -61,11 +61,16 @@ output = model.generate(**inputs, do_sample=False, repetition_penalty=1.0, max_n
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```"""
 _IMAGE_EXAMPLE = """```python
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from PIL import Image, ImageOps
+from transformers import AutoModelForImageTextToText, AutoProcessor  # most processors also need torchvision
 
 path = "path/to/model"
 processor, model = AutoProcessor.from_pretrained(path), AutoModelForImageTextToText.from_pretrained(path)
-content = [{"type": "image", "image": "path/to/image.png"}, {"type": "text", "text": "Your request"}]
+image = ImageOps.exif_transpose(Image.open("path/to/image.png"))
+if image.mode.startswith("I;16"):  # as in training, an image has 8 bits and a white background
+    image = image.point(lambda value: value / 256).convert("L")
+image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+content = [{"type": "image", "image": image}, {"type": "text", "text": "Your request"}]
 messages = [{"role": "user", "content": content}]
 inputs = processor.apply_chat_template(
     messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"

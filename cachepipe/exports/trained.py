@@ -56,7 +56,7 @@ class Run:
     provenance: Provenance
     tokenizer: Any  # with the template that was trained
     probe: Tensor  # the token ids on which an export is checked
-    processor: Processor | None = None  # if the run had images
+    processor: Processor | None = None  # if the student has an image tower
 
     def model_source(self, folder: Path) -> ModelSource:
         """Describe a model that this run saved in `folder`."""
@@ -110,7 +110,7 @@ def open_run(name: str, export_recipe: Recipe) -> Run:
         probe = torch.tensor(tokenizer(_PROBE_TEXT)["input_ids"][:PROBE_TOKENS])
     processor = None
     if has_processor(path / FOLDER):
-        processor = Processor.of(ModelSource(str(path / FOLDER), "student", ModelSettings()), tokenizer)
+        processor = Processor.stored(ModelSource(str(path / FOLDER), "student", ModelSettings()), tokenizer)
     return Run(path, recipe, record, provenance, tokenizer, probe, processor)
 
 

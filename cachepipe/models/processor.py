@@ -7,10 +7,10 @@ import logging
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -52,26 +52,37 @@ class Processor:
     _expansions: dict[object, Expansion] = field(default_factory=dict, repr=False)
 
     @classmethod
+    def stored(cls, source: ModelSource, tokenizer: Any) -> Self | None:
+        """Read the configs of a model's processor, if it has one. Saving them needs no image library."""
+        configs = {name: config for name in (_OWN, _IMAGE, _VIDEO) if (config := source.json_file(name))}
+        if not (image_config := configs.get(_OWN, {}).get("image_processor") or configs.get(_IMAGE)):
+            return None
+        configs.get(_OWN, {}).pop("chat_template", None)
+        named = configs.get(_OWN, {}).get("processor_class") or image_config.get("processor_class")
+        with explain_loading_errors("the processor of", source.name, source.role):
+            class_name = named or cast(type, PROCESSOR_MAPPING[type(source.config)]).__name__
+        return cls(source.name, class_name, configs, tokenizer)
+
+    @classmethod
     def of(cls, source: ModelSource, tokenizer: Any) -> Self:
         """Load a model's processor. Older models keep their chat template with it, so `tokenizer` gets that."""
         import_extra("PIL", extra="images")
-        configs = {name: config for name in (_OWN, _IMAGE, _VIDEO) if (config := source.json_file(name))}
-        if not (image_config := configs.get(_OWN, {}).get("image_processor") or configs.get(_IMAGE)):
+        if (stored := cls.stored(source, tokenizer)) is None:
             raise InputError(
                 f"The data has images, and the {source.role} {source.name} has no image processor.",
                 f"Give an image-text model, whose folder has {_IMAGE} or {_OWN}.",
             )
-        named = configs.get(_OWN, {}).get("processor_class") or image_config.get("processor_class")
         if not (source.settings.tokenizer or source.has_file("chat_template.jinja")):
-            legacy = source.json_file("chat_template.json") or configs.get(_OWN, {})
+            legacy = source.json_file("chat_template.json") or source.json_file(_OWN)
             tokenizer.chat_template = legacy.get("chat_template") or tokenizer.chat_template
-        configs.get(_OWN, {}).pop("chat_template", None)
+        plain = replace(stored, tokenizer=copy.deepcopy(tokenizer))
         with explain_loading_errors("the processor of", source.name, source.role):
-            class_name = named or PROCESSOR_MAPPING[type(source.config)].__name__
-            plain = cls(source.name, class_name, configs, copy.deepcopy(tokenizer))
-            own = plain._with_kwargs(source.settings.processor_kwargs, source.role)
-            _ = own.reserved_ids  # this processes an image
-        return own
+            try:
+                _ = plain.reserved_ids  # this processes an image
+            except ImportError as error:
+                need = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+                raise InputError(f"The processor of {source.name} lacks a package: {need}.", "Install it.") from None
+        return plain._with_kwargs(source.settings.processor_kwargs, source.role)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_loaded"}
@@ -215,18 +226,36 @@ class Processor:
         """Write each of the user's settings into the config that has it."""
         configs, loaded = copy.deepcopy(self.configs), self._loaded
         of_images = {*vars(loaded.image_processor), *loaded.image_processor.valid_kwargs.__annotations__}
+        defaults = getattr(loaded.valid_processor_kwargs, "_defaults", {})  # where older releases keep these
+        fixed = getattr(loaded, "images_kwargs", None) or defaults.get("images_kwargs", {})
         for key, value in kwargs.items():
+            if key in fixed:
+                raise InputError(f"{role}.processor_kwargs.{key} has no effect, since {self.class_name} overrides it.")
             if key in inspect.signature(type(loaded)).parameters and key not in loaded.get_attributes():
                 configs.setdefault(_OWN, {})[key] = value
             elif key in of_images:
                 for config in filter(None, (configs.get(_OWN, {}).get("image_processor"), configs.get(_IMAGE))):
                     config[key] = value
+                    for older in {"min_pixels", "max_pixels"} - kwargs.keys() if key == "size" else ():
+                        config.pop(older, None)  # in Qwen's configs, they would override `size`
             else:
                 known = ", ".join(sorted(name for name in of_images if not name.startswith("_")))
                 raise InputError(
                     f"{role}.processor_kwargs.{key} is not a setting of {self.class_name}. It has {known}."
                 )
-        return replace(self, configs=configs, _expansions={}) if kwargs else self
+        if not kwargs:
+            return self
+        changed = replace(self, configs=configs, _expansions={})
+        try:
+            _ = changed.reserved_ids
+        except Exception as error:  # transformers raises errors of many kinds for a bad value
+            own = {key: getattr(loaded.image_processor, key, getattr(loaded, key, None)) for key in kwargs}
+            own = {key: dict(cast(Any, value)) if is_dataclass(value) else value for key, value in own.items()}
+            raise InputError(
+                f"{self.name} cannot use {role}.processor_kwargs ({first_line(error.__cause__ or error)}).",
+                f"Give values of the same form as its own: {json.dumps(own, default=str)}.",
+            ) from error
+        return changed
 
     @cached_property
     def _loaded(self) -> Any:
@@ -248,6 +277,12 @@ class Processor:
 def has_processor(folder: Path) -> bool:
     """Return whether `Processor.save` has written into a folder."""
     return (folder / _OWN).exists() or (folder / _IMAGE).exists()
+
+
+def carried_processor(source: ModelSource, tokenizer: Any) -> Processor | None:
+    """Return the processor to save with a model that keeps its image tower. vLLM needs it even to serve text."""
+    whole: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(source.config), None)
+    return Processor.stored(source, tokenizer) if whole is type(source.meta_model) else None
 
 
 def processor_for(source: ModelSource, tokenizer: Any, *, has_images: bool) -> Processor | None:

@@ -20,6 +20,7 @@ from cachepipe.models.cards import lineage_of, with_licences, write_card
 from cachepipe.models.comparing import TOLERANCES, plain_logits
 from cachepipe.models.devices import available_devices, compute_dtype, explain_out_of_memory
 from cachepipe.models.loading import Model, ModelSource
+from cachepipe.models.processor import carried_processor
 from cachepipe.models.saving import BadExportError, check_logits, complete_folder, convert_weights_, published_dtype
 from cachepipe.models.transforms import surgery
 from cachepipe.models.transforms.experts import Routing, keep_experts
@@ -198,7 +199,7 @@ def _prune_into(folder: Path, job: PruneJob, options: RunOptions, cost: int) -> 
         model = make_portable(pruned.model) if cut.saved_config else pruned.model
         convert_weights_(model, published_dtype(job.source))
         save_model(model, folder)
-        complete_folder(folder, model, job.tokenizer, ())
+        complete_folder(folder, model, job.tokenizer, (), carried_processor(job.source, job.tokenizer))
     lineage = Origins.of_caches([job.ledger]).taught(lineage_of(job.source), "pruned")
     sizes = f"{cut.layers} blocks" + (f" of {cut.experts} experts" if cut.experts else "")
     summary = f"Pruned with cachepipe {VERSION}, to {sizes} and {_count_parameters(model):,} parameters."

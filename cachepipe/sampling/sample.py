@@ -238,6 +238,8 @@ def _sample_text(recipe: Recipe, output: SampleOutput, begun: Identity) -> Sampl
     teacher = recipe.teacher
     if recipe.data.chat_template:
         raise InputError("A chat endpoint applies its own template. Leave out --chat-template.")
+    if teacher.processor_kwargs:
+        raise InputError("A chat endpoint processes images itself. Leave out teacher.processor_kwargs.")
     plan = _plan(recipe, recipe.data, output, begun, is_teacher=True)
     name = required(teacher.model, "--teacher", "teacher.model")
     plan = replace(plan, identity={**plan.identity, "model": name, _TEXT_KEY: teacher.served_name or name})

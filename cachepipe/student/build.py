@@ -22,7 +22,7 @@ from cachepipe.models.failures import explain_model_errors
 from cachepipe.models.introspection import blocks, text_parameters
 from cachepipe.models.lazy import Weights, materialize, releasing_memory
 from cachepipe.models.loading import Model, ModelSource
-from cachepipe.models.processor import Processor
+from cachepipe.models.processor import Processor, carried_processor
 from cachepipe.models.quantization.choosing import choose_schemes, unsupported_share
 from cachepipe.models.quantization.layers import add_rounding_, round_weights_
 from cachepipe.models.quantization.saving import require_library
@@ -48,6 +48,10 @@ class StudentSpec:
     compiled: bool = False
     learns_context: bool = False  # whether a teacher saw text that the student does not
     processor: Processor | None = None  # if the data has images
+
+    @property
+    def saved_processor(self) -> Processor | None:
+        return self.processor or carried_processor(self.source, self.tokenizer)
 
     @property
     def fuses_blocks(self) -> bool:
@@ -183,14 +187,28 @@ def _take_adapter(model: Model, spec: StudentSpec, *, on_meta: bool) -> tuple[Mo
     return model, Adapter(config, base, base.file_stamps())
 
 
+def refuse_random_frozen_tower(settings: StudentSettings) -> None:
+    if settings.random_init and not settings.train_image_tower:
+        raise InputError("With student.random_init, the image tower is random too.", "Set student.train_image_tower.")
+
+
 def _choose_trainable(model: Model, spec: StudentSpec, *, adapted: bool) -> None:
     """Set `requires_grad` from the recipe's patterns, and convert the trainable weights to fp32."""
     settings = spec.settings
     chosen = surgery.matching(model, settings.trainable, key="student.trainable")
     text = text_parameters(model)
+    if spec.processor and not settings.train_image_tower:
+        for pattern in settings.trainable:
+            if text.isdisjoint(surgery.matching(model, [pattern], key="student.trainable")):
+                raise InputError(f"{pattern!r} is in the image tower.", "To train it, set student.train_image_tower.")
     if adapted or not settings.trainable:
-        chosen |= {parameter for parameter in model.parameters() if parameter.requires_grad}
-    chosen = (chosen & text) | (set(model.parameters()) - text if settings.train_image_tower else set())
+        chosen |= {parameter for parameter in text if parameter.requires_grad}
+    if not settings.train_image_tower:
+        chosen &= text
+    elif not settings.trainable:
+        chosen |= set(model.parameters()) - text
+    elif chosen <= text:
+        raise InputError("student.train_image_tower has no effect, since student.trainable names no part of the tower.")
     chosen -= surgery.matching(model, settings.frozen, key="student.frozen")
     if not chosen:
         raise InputError("student.trainable and student.frozen leave nothing to train.")

@@ -68,7 +68,7 @@ def write_student(student: Student, weights: dict[str, Tensor], folder: Path) ->
     # With a base of its own beside it, the adapter names none: peft would silently load the original.
     name, revision = (str(base.folder or base.name), base.revision) if base else (None, None)
     save_adapter(adapter.config, weights, adapter_folder, name, revision)
-    save_tokenizer_files(spec.tokenizer, adapter_folder, spec.processor)
+    save_tokenizer_files(spec.tokenizer, adapter_folder, spec.saved_processor)
     if adapter_folder != folder:
         if spec.lineage:
             spec.lineage.write(adapter_folder)
@@ -105,4 +105,4 @@ def _write_model(
             save_model(model, folder)
     except (ValueError, RuntimeError, TypeError, KeyError, AttributeError) as error:
         raise BadExportError(f"transformers cannot write it ({first_line(error)})") from error
-    complete_folder(folder, model, spec.tokenizer, spec.turn_end_ids, spec.processor)
+    complete_folder(folder, model, spec.tokenizer, spec.turn_end_ids, spec.saved_processor)

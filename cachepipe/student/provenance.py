@@ -108,7 +108,7 @@ def provenance_of(spec: StudentSpec, device: torch.device) -> Provenance:
 
 def write_provenance(spec: StudentSpec, run: Path, device: torch.device) -> None:
     with writing_folder(run / "exporting") as tmp:
-        save_tokenizer_files(spec.tokenizer, tmp, spec.processor)
+        save_tokenizer_files(spec.tokenizer, tmp, spec.saved_processor)
         (tmp / FILE).write_bytes(dump_record(provenance_of(spec, device)))
         publish_folder(tmp, run / FOLDER)
 

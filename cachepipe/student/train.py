@@ -20,7 +20,7 @@ from cachepipe.models.loading import ModelSource
 from cachepipe.results.training import TrainPlan, TrainResult
 from cachepipe.student.answers.in_training import answer_test
 from cachepipe.student.answers.overlap import prompt_keys
-from cachepipe.student.build import StudentSpec, build_student, student_id, student_source
+from cachepipe.student.build import StudentSpec, build_student, refuse_random_frozen_tower, student_id, student_source
 from cachepipe.student.calibration import refuse_calibration_with_images
 from cachepipe.student.chat import ChatFormat, adopt_chat_format, cached_chat_format
 from cachepipe.student.loss_spec import (
@@ -117,6 +117,7 @@ def _check_image_settings(recipe: Recipe, source: ModelSource, data: TrainingDat
     if student.train_image_tower and not any(ledger.plan.identity.has_images for ledger in data.ledgers):
         raise InputError("student.train_image_tower has no effect, since the data has no images. Leave it out.")
     if data.has_images:
+        refuse_random_frozen_tower(student)
         _ = source.meta_model  # this refuses a model that reads only text
         refuse_calibration_with_images(student)
 

@@ -1,15 +1,21 @@
 """Caches with images in each command."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors import safe_open
+from PIL import Image as Pillow
+from safetensors.torch import load_file
 
 import cachepipe
+from cachepipe.config.teacher import TeacherSettings
+from cachepipe.core.images import Image
+from cachepipe.engines.vllm_engine import _image_arguments
+from cachepipe.models.loading import ModelSource
 from tests import commands, tiny
 from tests.images import families
 from tests.images.conftest import Album
@@ -173,7 +179,7 @@ def test_an_export_answers_in_transformers_with_its_own_processor(kind, settings
     start = seeing(kind, 1)
     run = cachepipe.train(student=start, manifest=exact(kind), out=tmp_path / "run", lr=3e-3, settings=BRIEF | settings)
     exported = cachepipe.export(run, out=tmp_path / "model", dtype="fp32")
-    stored = [set(safe_open(Path(folder, "model.safetensors"), "pt").keys()) for folder in (exported.model, start)]
+    stored = [load_file(Path(folder, "model.safetensors")) for folder in (exported.model, start)]
     assert {name for name in stored[0] if "vis" in name} == {name for name in stored[1] if "vis" in name}
     latest = cachepipe.export(run, out=tmp_path / "latest", dtype="fp32", checkpoint="latest")
     assert "AutoProcessor" in Path(exported.card).read_text()
@@ -197,6 +203,46 @@ def test_an_export_answers_in_transformers_with_its_own_processor(kind, settings
     towers = [{k: v for k, v in each.model.state_dict().items() if "vis" in k} for each in (plain, before)]
     is_frozen = all(torch.equal(weight, towers[1][name]) for name, weight in towers[0].items())
     assert is_frozen != ("student.train_image_tower" in settings)
+
+
+@pytest.mark.parametrize("kind", families.KINDS)
+def test_a_run_on_text_alone_exports_a_model_that_still_sees(kind, seeing, album, tmp_path):
+    text = tiny.write_rows(tmp_path / "text.jsonl", tiny.rows(4))
+    built = cachepipe.build_cache(teacher=seeing(kind), data=text, out=tmp_path / "c")
+    run = cachepipe.train(student=seeing(kind), manifest=built, out=tmp_path / "run", lr=0, steps=1, settings=BRIEF)
+    flags = {"layers": 1, "settings": {"prune.portable": False}}
+    pruned = cachepipe.prune(student=seeing(kind), manifest=built, out=tmp_path / "pruned", **flags)
+    exported = cachepipe.export(run, out=tmp_path / "model", dtype="fp32")
+    found, expected, smaller = (
+        Reference(each, album.folder).logprobs(album.rows[0])[1]
+        for each in (exported.model, seeing(kind), pruned.model)
+    )
+    torch.testing.assert_close(found, expected)
+    assert smaller.shape == expected.shape
+
+
+def test_patterns_choose_among_the_towers_parameters(seeing, exact, tmp_path):
+    flags = {"student": seeing(seed=1), "manifest": exact(), "out": tmp_path / "run", "steps": 1}
+    for settings in (
+        {"student.trainable": ["mlp", "connector"]},
+        {"student.trainable": ["lm_head"], "student.train_image_tower": True},
+        {"student.random_init": True},
+    ):
+        with pytest.raises(cachepipe.InputError, match="train_image_tower"):
+            cachepipe.train(**flags, settings=BRIEF | settings)
+    cachepipe.train(**flags, settings=BRIEF | {"student.trainable": ["connector"], "student.train_image_tower": True})
+    before, after = load_file(f"{seeing(seed=1)}/model.safetensors"), commands.weights(tmp_path / "run")
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert changed == ["model.connector.modality_projection.proj.weight"]
+
+
+def test_a_size_replaces_the_older_limits_in_a_config(seeing, album, tmp_path):
+    path = shutil.copytree(seeing("qwen3_vl"), tmp_path / "model") / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"min_pixels": 1024, "max_pixels": 4096}))
+    settings = {"teacher.processor_kwargs": SMALLER["qwen3_vl"]}
+    built = cachepipe.build_cache(teacher=path.parent, data=album.file, out=tmp_path / "c", settings=settings)
+    expected = Reference(seeing("qwen3_vl"), album.folder, **SMALLER["qwen3_vl"]).inputs(album.rows[0]["messages"])
+    assert cachepipe.open_cache(built)[0].input_ids.tolist() == expected["input_ids"][0].tolist()
 
 
 def test_a_tower_that_transformers_can_leave_out_is_kept(album, tmp_path):
@@ -264,11 +310,42 @@ def test_a_text_with_an_image_token_is_dropped(seeing, own_album, tmp_path):
     assert built.documents == 2 and built.dropped == {"image_token_in_text": 2}
 
 
-def test_a_misspelt_processor_setting_is_refused(seeing, album, tmp_path):
-    with pytest.raises(cachepipe.InputError, match=r"processor_kwargs\.sise is not a setting.*size"):
-        cachepipe.build_cache(
-            teacher=seeing(), data=album.file, out=tmp_path / "c", settings={"teacher.processor_kwargs": {"sise": 1}}
-        )
+@pytest.mark.parametrize(
+    ("kind", "kwargs", "cause"),
+    [
+        ("idefics3", {"sise": 1}, r"processor_kwargs\.sise is not a setting.*size"),
+        ("gemma3", {"do_pan_and_scan": True}, "has no effect"),
+        ("qwen3_vl", {"size": {"longest_edge": 512}}, r"cannot use teacher\.processor_kwargs.*shortest_edge"),
+    ],
+)
+def test_a_processor_setting_that_cannot_work_is_refused(kind, kwargs, cause, seeing, album, tmp_path):
+    settings = {"teacher.processor_kwargs": kwargs}
+    with pytest.raises(cachepipe.InputError, match=cause):
+        cachepipe.build_cache(teacher=seeing(kind), data=album.file, out=tmp_path / "c", settings=settings)
+
+
+def test_vllm_leaves_normalising_to_the_processor_and_takes_no_unrecorded_settings(seeing):
+    source = ModelSource(seeing(), "teacher", TeacherSettings())
+    assert _image_arguments(source, TeacherSettings(), "teacher")["mm_device_do_normalize"] is False
+    with pytest.raises(cachepipe.InputError, match=r"Use teacher\.processor_kwargs"):
+        _image_arguments(source, TeacherSettings(vllm={"mm_processor_kwargs": {"resample": 0}}), "teacher")
+
+
+def test_distill_refuses_a_resolution_that_the_student_cannot_hold_before_the_teacher_runs(seeing, album, tmp_path):
+    flags = {"teacher": seeing(), "student": seeing(seed=1), "data": album.file, "out": tmp_path / "job"}
+    with pytest.raises(cachepipe.InputError, match="Lower the resolution"):
+        cachepipe.distill(**flags, dry_run=True, settings={"student.processor_kwargs": {"image_seq_len": 400}})
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "I;16"])
+def test_the_cards_example_shows_the_model_what_training_did(mode, seeing, exact, tmp_path):
+    run = cachepipe.train(student=seeing(seed=1), manifest=exact(), out=tmp_path / "run", steps=1, settings=BRIEF)
+    card = Path(cachepipe.export(run, out=tmp_path / "model").model, "README.md").read_text()
+    Pillow.frombytes(mode, (8, 8), random.Random(0).randbytes(256)).save(path := tmp_path / "image.png")
+    example, names = card.partition("```python")[2].partition("```")[0], {}
+    exec(example.replace("path/to", str(tmp_path)).replace("tokens=256", "tokens=2"), names)
+    assert names["image"].tobytes() == Image.of(path.read_bytes()).decode().tobytes()
+    assert "pipeline_tag: image-text-to-text" in card.replace('"', "")
 
 
 @pytest.mark.slow

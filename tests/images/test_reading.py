@@ -67,6 +67,7 @@ FORMS = {
     "transformers": asked({"type": "image", "image": "one.png"}, QUESTION),
     "path": asked({"type": "image", "path": "./one.png"}, QUESTION),
     "url": asked({"type": "image", "url": "pics/ä b.png"}, QUESTION),
+    "macos": asked({"type": "image", "image": "pics/a\u0308 b.png"}, QUESTION),
     "windows": asked({"type": "image", "image": "pics\\ä b.png"}, QUESTION),
     "openai": asked({"type": "image_url", "image_url": {"url": DATA_URL}}, QUESTION),
     "responses": asked({"type": "input_image", "image_url": DATA_URL}, {"type": "input_text", "text": "What?"}),
@@ -111,6 +112,27 @@ def test_another_field_can_be_named(folder):
         corpus_of(folder, rows, image_field="foto")
 
 
+@pytest.mark.parametrize("value", ["one.png", ["one.png"], DATA_URL, {"bytes": None, "path": "a.jpg"}], ids=range(4))
+def test_an_image_that_no_model_would_see_stops_a_new_job(value, folder):
+    rows = [marked("What?"), marked("What?", file_name=value)]
+    with pytest.raises(cachepipe.InputError, match=r"jsonl:2 has an image in `file_name`.*data\.image_field"):
+        corpus_of(folder, rows, skip_bad_rows=True)
+    assert not corpus_of(folder, rows, ignore_fields=["file_name"]).has_images
+    assert not open_corpus(DataSettings(sources=str(folder / "rows.jsonl")), pinned=["begun"]).has_images
+
+
+def test_the_name_of_an_absent_file_is_only_an_unread_field(folder):
+    rows = [marked("What?", scan=name) for name in ("gone.png", "http://127.0.0.1/one.png")]
+    assert [row.unread for row in corpus_of(folder, rows).read(0, 2)] == [("scan",)] * 2
+
+
+def test_an_image_alone_is_a_prompt(folder):
+    assert contents(corpus_of(folder, [{"image": "one.png", "label": "blocks"}])) == [[[ONE]]]
+    for source in (folder / "pics", folder / "*.png", folder / "one.png"):
+        with pytest.raises(cachepipe.InputError, match="To use pictures, list them"):
+            open_corpus(DataSettings(sources=str(source)))
+
+
 def test_a_csv_cell_names_an_image(folder):
     (folder / "rows.csv").write_text("image,prompt,completion\none.png,What?,Blocks.\n,Why?,So.\n")
     found = contents(open_corpus(DataSettings(sources=str(folder / "rows.csv"))))
@@ -127,6 +149,13 @@ def test_the_image_columns_of_datasets_keep_their_bytes(kind, seeing, tmp_path):
         data.save_to_disk(data := tmp_path / "saved")
     built = cachepipe.build_cache(teacher=seeing(), data=data, out=tmp_path / "c", tokens_only=True)
     assert [span.image.read() for span in cachepipe.open_cache(built)[0].images] == [ONE, TWO]
+
+
+def test_a_transform_may_give_decoded_pictures(seeing, tmp_path):
+    data = datasets.Dataset.from_list([marked("What?")])
+    data.set_transform(lambda batch: {**batch, "image": [Pillow.new("CMYK", (8, 8))] * len(batch["messages"])})
+    built = cachepipe.build_cache(teacher=seeing(), data=data, out=tmp_path / "c", tokens_only=True)
+    assert cachepipe.open_cache(built)[0].images[0].image.decode().getpixel((0, 0)) == (255, 255, 255)
 
 
 def claiming(width, height):
@@ -207,8 +236,8 @@ def test_a_url_is_fetched_only_if_that_is_allowed(folder):
 
 
 def test_a_remote_file_has_its_images_beside_it():
-    files = {"/set/one.png": ONE, "/own.png": TWO}
-    for name, image in (("good", "one.png"), ("bad", "../own.png")):
+    files = {"/set/one%23.png": ONE, "/own.png": TWO}
+    for name, image in (("good", "one#.png"), ("bad", "../own.png")):
         files[f"/set/{name}.jsonl"] = json.dumps(marked("", image=image)).encode()
     with serving(lambda route, *_: (200, {}, files[route]) if route in files else (404, {}, b"")) as url:
         assert contents(open_corpus(DataSettings(sources=f"{url}/set/good.jsonl")))[0][0] == [ONE]

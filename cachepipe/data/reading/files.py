@@ -24,7 +24,7 @@ FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "
 FORMATS |= {".feather": "arrow", ".csv": "csv", ".tsv": "tsv", ".txt": "text", ".text": "text"}
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
-_IMAGE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)  # that rows may name
+IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)  # that rows may name
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "Last-Modified", "mtime")  # fsspec's names
 _HTTP = ("http", "https")
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
@@ -149,8 +149,11 @@ def _find(filesystem: SourceFileSystem, source: SourceSettings, outputs: Collect
         raise FileNotFoundError
     if source.split is not None:
         raise InputError(f"{location} has no splits: it is not a save_to_disk folder. Name the split's files.")
-    if not names:
-        raise InputError(f"{location} has no data files ({', '.join(FORMATS)}). Check it, or set its format.")
+    if not names or all(IMAGE_NAME.search(name or root) for name in names):
+        raise InputError(
+            f"{location} has no data files ({', '.join(FORMATS)}). Check it, or set its format.",
+            'To use pictures, list them in such a file, in rows like {"image": "cat.jpg", "prompt": "Who is this?"}.',
+        )
     if names == [""]:
         return [DataFile("", location, filesystem.root, filesystem)]
     shown = root if filesystem.local else f"{filesystem.protocol}://{root.lstrip('/')}"
@@ -175,7 +178,7 @@ def _data_names(location: str, source: SourceSettings, names: list[str]) -> list
     readable = [name for name in visible if source.format or suffixes(name)[0]]
     public = [name for name in readable if not _has_part_starting(name, "_")]
     kept = [name for name in public if not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
-    if left_out := sorted(name for name in set(visible) - set(kept) if not _IMAGE.search(name)):
+    if left_out := sorted(name for name in set(visible) - set(kept) if not IMAGE_NAME.search(name)):
         log.warning("%s: left out %d files that are not data: %s", location, len(left_out), ", ".join(left_out[:5]))
     texts = [name for name in kept if suffixes(name)[0] == "text"]
     if not source.format and 0 < len(texts) < len(kept):

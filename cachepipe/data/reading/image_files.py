@@ -10,20 +10,21 @@ import os
 import posixpath
 import re
 import stat
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import xxhash
 
 from cachepipe.config.data import DataSettings
 from cachepipe.config.storage import StorageSettings
 from cachepipe.core.images import MAX_IMAGE_BYTES, BadImageError, Image, image_key
-from cachepipe.data.reading.files import DataFile, SourceFileSystem, public_name
+from cachepipe.data.reading.files import IMAGE_NAME, DataFile, SourceFileSystem, public_name
 from cachepipe.data.reading.raw_rows import BadRowError, lowercase_keys
 from cachepipe.errors import InputError
 
@@ -91,6 +92,16 @@ class ImageReader:
             raise BadRowError(f"the image{shown} in `{name}` {error}") from None
         return image
 
+    def finds_image(self, value: object) -> bool:
+        """Whether a value is plainly an image: a cell of an `Image` column, a `data:` URL, or a local file's name."""
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, Mapping) and first.keys() == {"bytes", "path"}:
+            return not first["path"] or bool(IMAGE_NAME.search(str(first["path"])))
+        if not isinstance(first, str):
+            return False
+        is_name = IMAGE_NAME.search(first[-5:]) and "://" not in first
+        return first.startswith("data:image/") or bool(is_name and any(map(_stamp, self._allowed_paths(first))))
+
     def _named(self, name: str, log: ImageLog) -> Image:
         if name.lower().startswith("file://"):
             name = unquote(urlsplit(name).path) or name[len("file://") :]
@@ -102,24 +113,33 @@ class ImageReader:
             with _fetching():
                 filesystem = SourceFileSystem(name, StorageSettings(retry_seconds=self.retry_seconds))
                 return _fetch(DataFile("", public_name(name), filesystem.root, filesystem))
-        name = name.replace("\\", "/")  # as a file that was written on Windows has them
         if self.remote and not self.folders:
+            name = name.replace("\\", "/")
             if posixpath.isabs(name) or ".." in unquote(name).split("/"):
                 raise BadImageError(_OUTSIDE)
+            name = quote(name) if self.remote.filesystem.protocol.startswith("http") else name
             path = posixpath.join(posixpath.dirname(self.remote.path.partition("?")[0]), posixpath.normpath(name))
             with _fetching():
                 return _fetch(DataFile("", public_name(path), path, self.remote.filesystem))
         return self._local(name, log)
 
     def _local(self, name: str, log: ImageLog) -> Image:
-        is_allowed = False
-        for path in dict.fromkeys(posixpath.join(folder, name) for folder in self.folders if "\0" not in name):
-            real = Path(os.path.realpath(path))
-            if any(map(real.is_relative_to, self.folders)):
-                is_allowed, log.files[path] = True, (stamp := _stamp(path))
-                if stamp:
-                    return _file_image(real, tuple(stamp))
-        raise BadImageError("does not exist. A relative path starts at the data's folder" if is_allowed else _OUTSIDE)
+        if not (paths := self._allowed_paths(name)):
+            raise BadImageError(_OUTSIDE)
+        for path in paths:
+            log.files[path] = stamp = _stamp(path)
+            if stamp:
+                return _file_image(Path(os.path.realpath(path)), tuple(stamp))
+        raise BadImageError(f"does not exist at {paths[0]!r:.300}. Name any other folder in data.image_folders")
+
+    def _allowed_paths(self, name: str) -> list[str]:
+        """Return the paths that a name may mean. It may have Windows' separators, and macOS decomposes accents."""
+        plain = name.replace("\\", "/")
+        names = (
+            [] if "\0" in name else [plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)]
+        )
+        paths = dict.fromkeys(posixpath.join(folder, each) for folder in self.folders for each in names)
+        return [path for path in paths if any(map(Path(os.path.realpath(path)).is_relative_to, self.folders))]
 
 
 def image_source(value: object) -> object:

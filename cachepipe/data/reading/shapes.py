@@ -182,6 +182,8 @@ class _ShapeReader:
         if name := next((name for name in ("conversation", "history") if self._has_history(name)), None):
             return self._chat(self._history(name))
         refuse_lone_response(self._row)
+        if listing_field(self._fields, row_fields(self._state)):
+            return self._chat([Message("user", "")])  # the image is the whole prompt
         raise MissingFieldError(
             f"no field to read; fields found: {list_fields(self._row.row.value)}. A row needs `text`, `messages`, "
             "`conversations`, `prompt` and `completion`, `instruction` and `output`, `question` and `answer`, or "

@@ -104,6 +104,10 @@ class SourceOpener:
         stream = HubStream(source, parser, pinned=self._pinned, retry_seconds=seconds)
         return OpenedSource(stream, self._with_rules(stream.fingerprint, parser.revised), stream.has_images)
 
+    @property
+    def is_resuming(self) -> bool:
+        return bool(self._pinned)
+
     def _open_files(self, index: int, max_rows: int | None) -> OpenedSource:
         source, files = self._settings.sources[index], self._files[index]
         opened: list[JsonLinesFile | CopiedFile] = []

@@ -47,6 +47,7 @@ BLOCK_BYTES = 32 * 1024
 DATASET_NAME = "dataset"
 _COPY_NAME = re.compile(r"cachepipe-[0-9a-f]{32}\.dataset\.jsonl")  # a name that `remove_unused` cleans up
 _BATCH_ROWS = 256
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 class Fingerprints(NamedTuple):
@@ -357,7 +358,8 @@ def _with_encoded_images(row: dict[str, Any], data: DataSettings) -> dict[str, A
         if isinstance(value, dict):
             return {key: encoded(each, is_image or key in IMAGE_FIELDS) for key, each in value.items()}
         if is_image and hasattr(value, "getbands"):  # a `PIL.Image`, from a data set's transform
-            value.save(file := io.BytesIO(), "PNG", exif=value.getexif())
+            picture = value if value.mode in _PNG_MODES else value.convert("RGB")
+            picture.save(file := io.BytesIO(), "PNG", exif=value.getexif())
             value = file.getvalue()
         is_bytes = is_image and isinstance(value, bytes)
         return f"data:;base64,{base64.b64encode(value).decode()}" if is_bytes else value

@@ -245,7 +245,7 @@ class Renderer:
         if images_of(content) and not self._processor:
             raise InputError(
                 f"{row.location} has an image, which this command cannot use here.",
-                "Images work with cache, sample, train, eval and distill. A stream must have one in its first rows.",
+                "Use cache, sample, train, eval or distill. There, a Hub data set needs an image in its first rows.",
             )
         if images_of(content) and self._settings.learn == "everything":
             raise InputError(f"{row.location} has an image, which cannot be learned. Leave out --learn everything.")

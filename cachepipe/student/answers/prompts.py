@@ -219,7 +219,7 @@ def _require_prompts(items: Sequence[Prompt], sources: Sequence[str], skipped: M
         return
     problem = f"There is no prompt to answer in {', '.join(sources)}"
     if skipped:
-        raise InputError(f"{problem} ({_listed(skipped)}).", "Give chats or prompts that fit the model.")
+        raise InputError(f"{problem} ({_listed(skipped)}).", "Give prompts that fit the model, with any images.")
     raise InputError(
         f"{problem}, since the split is empty.",
         "Hold some prompts out, change the rows' `split`, or give `eval` --split all.",
