@@ -5,8 +5,10 @@ Both models see a picture as one tile of 512 pixels.
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from PIL import Image, ImageDraw
@@ -20,6 +22,7 @@ TEACHER, STUDENT = "HuggingFaceTB/SmolVLM-500M-Instruct", "HuggingFaceTB/SmolVLM
 ONE_TILE = {"size": {"longest_edge": 512}}
 COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black", "pink")
 SIDES = {"triangle": 3, "square": 4, "circle": 64}
+NUMBERS = ("zero", "one", "two", "three", "four", "five", "six")
 SIZE = 640, 480
 
 
@@ -84,6 +87,17 @@ def agreement(options):
     harness.report("share of a step that waits for data", waiting(Path(result.run)), at_most=0.05)
 
     lines = [json.loads(line) for line in (out / "job" / "test-replies.jsonl").read_text().splitlines()]
+    for name, student in (("before", STUDENT), ("after", result.model)):
+        own = {key: value for key, value in settings.items() if key.startswith(("student.", "sample."))}
+        replies = cachepipe.sample(
+            student=student,
+            data=out / "test.jsonl",
+            out=out / f"{name}.jsonl",
+            settings=own | {"sample.temperature": 0},
+        )
+        pairs = zip(lines, map(json.loads, Path(replies.out).read_text().splitlines()), strict=True)
+        share = fmean(key_words(theirs) == key_words(ours) for theirs, ours in pairs)
+        harness.report(f"replies with the teacher's numbers, colours and shapes, in any form, {name}", share)
     swapped = [line | {"images": other["images"]} for line, other in zip(lines, [*lines[1:], lines[0]], strict=True)]
     control = cachepipe.evaluate(
         student=result.model,
@@ -93,6 +107,13 @@ def agreement(options):
     )
     harness.report("agreement after, on the wrong pictures", control.answers.agreement)
     print(f"The export, in plain transformers: {test[0]['prompt']} {plain_reply(result.model, out, test[0])!r}")
+
+
+def key_words(line):
+    """Return the numbers, colours and shapes in a reply, apart from those that its question names."""
+    reply, question = (set(re.findall(r"[a-z]+|\d+", line[name].lower())) for name in ("decoded", "prompt"))
+    reply = {str(NUMBERS.index(word)) if word in NUMBERS else word for word in reply}
+    return {word for word in reply - question if word.isdigit() or word in (*COLOURS, *SIDES)}
 
 
 def waiting(run):
