@@ -150,7 +150,7 @@ def memory(options):
     out, peaks = options.out / "memory", []
     shutil.rmtree(out, ignore_errors=True)
     model = narrow_model(out / "model")
-    for count in (options.pictures, 10 * options.pictures):
+    for count in (options.memory_pictures, 10 * options.memory_pictures):
         rows = [{"completion": row.pop("gold"), **row} for row in dataset(out, f"pictures-{count}", count)]
         data, cache = write_rows(out / f"{count}.jsonl", rows), out / f"cache-{count}"
         _, caching = harness.measured_command("cache", "--teacher", model, "--data", data, "--out", cache)
@@ -192,6 +192,7 @@ def main():
     parser.add_argument("out", type=Path, help="a folder for the pictures and the job. Running again resumes.")
     parser.add_argument("--pictures", type=int, default=200)
     parser.add_argument("--test-pictures", type=int, default=80)
+    parser.add_argument("--memory-pictures", type=int, default=2000, help="with far fewer, a batch is not full")
     parser.add_argument("--dtype", default="bf16")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()

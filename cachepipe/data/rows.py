@@ -167,7 +167,6 @@ class Row:
     teacher_system: str = ""  # the chat's own system message, if it was moved to the teacher
     others: tuple[tuple[str, Any], ...] = ()  # the fields that `sample` carries through, if the corpus keeps them
     origin: str = ""  # for a line from `sample`, the location of the row that it answers
-    unread_image: str = ""  # a field of a chat that holds an image, and is not read
 
     @property
     def location(self) -> str:

@@ -165,7 +165,8 @@ class Server:
     def states(
         self, texts: Sequence[Ids], salt: str | None = None, images: Sequence[Spans] = ()
     ) -> Callable[[], list[States]]:
-        assert not any(images), "see `refuse_images_on_server`"
+        if any(images):
+            raise _no_images_error()
         return self._start(partial(self._states, texts, salt))
 
     def logprobs(self, texts: Sequence[Ids], top_k: int) -> Callable[[], list[Capture]]:
@@ -173,7 +174,8 @@ class Server:
         return self._start(partial(self._vllm_logprobs if self.kind == "vllm" else self._sglang_logprobs, texts, top_k))
 
     def reply(self, prompt: Ids, sampling: Sampling, images: Spans = ()) -> Callable[[], Reply]:
-        assert not images, "see `refuse_images_on_server`"
+        if images:
+            raise _no_images_error()
         return self._start(partial(self._vllm_reply if self.kind == "vllm" else self._sglang_reply, prompt, sampling))
 
     def close(self) -> None:
@@ -348,7 +350,11 @@ def _rules(sampling: Sampling) -> dict[str, Any]:
 
 def refuse_images_on_server(settings: TeacherSettings) -> None:
     if settings.server:
-        raise InputError(
-            "The data has images, which cannot be sent to a server with token ids.",
-            "Use --engine vllm. For a server's replies alone, run `sample` with teacher.text_only = true.",
-        )
+        raise _no_images_error()
+
+
+def _no_images_error() -> InputError:
+    return InputError(
+        "The data has images, which cannot be sent to a server with token ids.",
+        "Use --engine vllm. For a server's replies alone, run `sample` with teacher.text_only = true.",
+    )

@@ -70,7 +70,9 @@ def eval_chunks(examples: Iterable[Example], collator: Collator, dist: DistConte
     """
     collator = replace(collator, hidden_layers=collator.hidden_layers if collator.reads_all_states else (), skipped=())
     layers = {layer for each in collator.hidden_layers for layer in each}
-    chunks = _chunks(examples, _CHUNK_TOKENS_PER_RANK * dist.world_size)
+    # A chunk holds its pixels, which take tens of kilobytes per token.
+    tokens = default_micro_batch_tokens(dist.device) if collator.processor else _CHUNK_TOKENS_PER_RANK
+    chunks = _chunks(examples, tokens * dist.world_size)
     while chunk := dist.together(lambda: next(chunks, None)):
         kinds = {kind for example in chunk for kind in example.target_kinds}
         size = sum(_decoded_bytes(entry, layers) for example in chunk for entry in example.entries) // dist.world_size

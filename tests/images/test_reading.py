@@ -115,7 +115,7 @@ def test_another_field_can_be_named(folder):
 @pytest.mark.parametrize("value", ["one.png", ["one.png"], DATA_URL, {"bytes": None, "path": "a.jpg"}], ids=range(4))
 def test_an_image_that_no_model_would_see_stops_a_new_job(value, folder):
     rows = [marked("What?"), marked("What?", file_name=value)]
-    with pytest.raises(cachepipe.InputError, match=r"jsonl:2 has an image in `file_name`.*data\.image_field"):
+    with pytest.raises(cachepipe.InputError, match=r"jsonl has images in `file_name`.*data\.image_field"):
         corpus_of(folder, rows, skip_bad_rows=True)
     assert not corpus_of(folder, rows, ignore_fields=["file_name"]).has_images
     assert not open_corpus(DataSettings(sources=str(folder / "rows.jsonl")), pinned=["begun"]).has_images

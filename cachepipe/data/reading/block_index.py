@@ -120,7 +120,7 @@ class Piece:
         if max_rows is None:
             return PieceIndex.from_memo(self.memo().get(partial(self._scan, None), valid=has_current_images))
         limited = Memo(self.folder, self.memo().path, max_rows)
-        if (whole := self.memo().load()) and not whole["images"]["files"] and not whole["images"]["digest"]:
+        if (whole := self.memo().load()) and not any(whole["images"].values()):
             return PieceIndex.from_memo(whole)  # with images, its hash would depend on rows past the limit
         return PieceIndex.from_memo(limited.get(partial(self._scan, max_rows), valid=has_current_images))
 
@@ -165,7 +165,7 @@ class JsonLinesFile:
         self.num_rows, self._lines, self.revised = 0, 0, False
         self._path, self._size, self._parser, self._folder, self._stamp = path, size, parser, folder, stamp
         self._blocks = BlockIndex()
-        self.images = ImageLog()  # it has only the digest
+        self.images = ImageLog()  # without the files
 
     def pieces(self) -> list[Piece]:
         return [
@@ -186,6 +186,7 @@ class JsonLinesFile:
         self.revised |= index.revised
         if index.images.digest:
             self.images.add(index.images.digest)
+        self.images.unread = self.images.unread or index.images.unread
         for row in index.bad_rows:  # parsing the row again reports it, now with its line in the whole file
             self.read(first_row + row, first_row + row + 1)
         return self.num_rows - first_row

@@ -21,7 +21,6 @@ from cachepipe.data.rows import Row
 from cachepipe.errors import InputError
 
 log = logging.getLogger(__name__)
-_ROWS_WITH_ALL_FIELDS = 32  # the first rows of a source are taken to show which fields it has
 _RUN_ROWS = 8
 
 
@@ -154,8 +153,11 @@ def _open_sources(opener: SourceOpener, names: list[str], settings: DataSettings
     rows_left = None if settings.shuffle else settings.max_rows  # a shuffle draws from all rows
     for index, name in enumerate(names):
         opened = opener.open(index, max_rows=rows_left)
-        if not opener.is_resuming:
-            _refuse_unread_images(opened.rows.read(0, _ROWS_WITH_ALL_FIELDS))
+        if opened.unread_image and not opener.is_resuming:
+            raise InputError(
+                f"{name} has images in `{opened.unread_image}`, which no model would see.",
+                "Name that field in data.image_field to show them, or in data.ignore_fields to leave them out.",
+            )
         parts.append(opened.rows)
         infos.append(SourceInfo(name, opened.fingerprint, opened.has_images))
         if rows_left is not None and not settings.weighted:
@@ -167,15 +169,6 @@ def _open_sources(opener: SourceOpener, names: list[str], settings: DataSettings
         order = Shuffled(Chain(parts), derive_seed(settings.seed)) if settings.shuffle else Chain(parts)
     opener.copies.datasets += [Path(source.path) for source in settings.sources if is_dataset_copy(source)]
     return Corpus(order, infos, settings.max_rows, opener.copies)
-
-
-def _refuse_unread_images(rows: Sequence[Row]) -> None:
-    """Stop a job whose teacher would answer questions about pictures that it does not see."""
-    if row := next((row for row in rows if row.unread_image), None):
-        raise InputError(
-            f"{row.location} has an image in `{row.unread_image}`, which no model would see.",
-            "Name that field in data.image_field to show it, or in data.ignore_fields to leave it out.",
-        )
 
 
 def source_paths(settings: DataSettings) -> dict[str, str]:

@@ -46,6 +46,7 @@ class ImageLog:
 
     digest: str = ""  # of their keys in order, or empty if there are none
     files: dict[str, list[int] | None] = field(default_factory=dict)  # each path that was tried -> its `_stamp`
+    unread: str = ""  # a field of a chat that holds an image, and is not read
 
     def add(self, key: str) -> None:
         self.digest = xxhash.xxh3_128_hexdigest((self.digest + key).encode())

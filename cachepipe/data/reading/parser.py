@@ -90,7 +90,7 @@ class RowParser:
             row = Row(self.source, number, tuple(raw_row), content, self.file, context, unread)
             if unread and self.image_reader and isinstance(content, Chat):
                 images = (name for name in unread if self.image_reader.finds_image(others.get(name)))
-                row = replace(row, unread_image=next(images, ""))
+                state.image_log.unread = state.image_log.unread or next(images, "")
             if isinstance(origin := raw_row.get("origin"), str) and "finish_reason" in raw_row:
                 row = replace(row, origin=origin)
             if self.keeps_others:

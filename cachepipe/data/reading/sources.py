@@ -18,7 +18,7 @@ from cachepipe.data.reading.block_index import JsonLinesFile, Piece
 from cachepipe.data.reading.decoding import format_of, is_plain_json_lines, read_with_retries
 from cachepipe.data.reading.files import DataFile, find_files, public_name, training_files
 from cachepipe.data.reading.hub import HubStream, on_hub
-from cachepipe.data.reading.image_files import ImageReader
+from cachepipe.data.reading.image_files import ImageLog, ImageReader
 from cachepipe.data.reading.ordering import Chain, RowSequence
 from cachepipe.data.reading.parser import REVISED, RowParser
 from cachepipe.data.reading.working_copy import (
@@ -51,6 +51,7 @@ class OpenedSource:
     rows: RowSequence
     fingerprint: str
     has_images: bool
+    unread_image: str  # see `ImageLog.unread`
 
 
 class SourceOpener:
@@ -101,8 +102,10 @@ class SourceOpener:
         parser.image_reader = self._image_reader(source, None)
         is_set = "retry_seconds" in self._storage.model_fields_set
         seconds = self._storage.retry_seconds if is_set else _HUB_RETRY_SECONDS
+        parser.image_log = images = ImageLog()
         stream = HubStream(source, parser, pinned=self._pinned, retry_seconds=seconds)
-        return OpenedSource(stream, self._with_rules(stream.fingerprint, parser.revised), stream.has_images)
+        parser.image_log, fingerprint = None, self._with_rules(stream.fingerprint, parser.revised)
+        return OpenedSource(stream, fingerprint, stream.has_images, images.unread)
 
     @property
     def is_resuming(self) -> bool:
@@ -133,7 +136,7 @@ class SourceOpener:
         rows = opened[0] if len(opened) == 1 else Chain(opened)
         images = [file.images.digest for file in opened if file.images.digest]  # a row may hold only an image's name
         fingerprint = self._with_rules(_combined_hash([fingerprint, *images]), any(file.revised for file in opened))
-        return OpenedSource(rows, fingerprint, bool(images))
+        return OpenedSource(rows, fingerprint, bool(images), max(file.images.unread for file in opened))
 
     def _with_rules(self, fingerprint: str, is_revised: bool) -> str:
         """Add a suffix to the fingerprint if the earlier rules would read the source differently."""

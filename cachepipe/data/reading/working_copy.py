@@ -21,7 +21,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -85,7 +85,7 @@ class CopiedFile:
 
     def __init__(self, path: Path, index: _CopyIndex) -> None:
         self.path, self.num_rows, self.fingerprints, self.revised = path, index.rows, index.fingerprints, index.revised
-        self._blocks, self.images = BlockIndex(), ImageLog(index.images.digest)
+        self._blocks, self.images = BlockIndex(), replace(index.images, files={})
         self._blocks.extend(index.blocks)
 
     def read(self, start: int, stop: int) -> list[Row]:
