@@ -194,6 +194,7 @@ def test_a_missing_broken_or_huge_image_is_a_bad_row(data, cause, folder):
         (marked("<image>", images=["one.png", "two.jpg"]), "it lists 2"),
         (asked({"type": "image"}, QUESTION), "it lists 0"),
         (chat("Draw.", ["one.png"]), "Only a user or a tool"),
+        ({"image": "one.png", "Frage": "Was?"}, "no field to read.*add an empty `prompt`"),
         ({"text": "A caption.", "image": "one.png"}, "needs a chat"),
         ({"input_ids": [1, 2], "loss_mask": [0, 1], "images": ["one.png"]}, "image_spans"),
         (marked("What?", image="data:image/png;base64,???"), "not valid base64"),

@@ -182,13 +182,17 @@ class _ShapeReader:
         if name := next((name for name in ("conversation", "history") if self._has_history(name)), None):
             return self._chat(self._history(name))
         refuse_lone_response(self._row)
-        if listing_field(self._fields, row_fields(self._state)):
-            return self._chat([Message("user", "")])  # the image is the whole prompt
+        if listed := listing_field(self._fields, row_fields(self._state)):
+            texts = {name for name, value in self._fields.items() if isinstance(value, str | list | dict) and value}
+            if texts <= {listed, "id", "label"}:  # any other text might be a prompt or a reply
+                return self._chat([Message("user", "")])
         raise MissingFieldError(
             f"no field to read; fields found: {list_fields(self._row.row.value)}. A row needs `text`, `messages`, "
             "`conversations`, `prompt` and `completion`, `instruction` and `output`, `question` and `answer`, or "
             "`input_ids`. For other names, set data.text_field, data.messages_field, or data.prompt_field and "
             "data.reply_field. Each takes a path such as `data.messages`"
+            + ". If the image is the whole prompt, add an empty `prompt`"
+            * bool(listed)
         )
 
     def _read_prompt_and_reply(self, shape: Shape) -> Chat:
