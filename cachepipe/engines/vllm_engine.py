@@ -122,7 +122,7 @@ class VllmEngine:
         self, texts: Sequence[Ids], salt: str | None = None, images: Sequence[Spans] = ()
     ) -> Callable[[], list[States]]:
         options = self._vllm.PoolingParams(task="token_embed", use_activation=False, skip_reading_prefix_cache=not salt)
-        pending = [self._submit(text, spans or (), options, salt) for text, spans in zip_longest(texts, images)]
+        pending = [self._submit(text, options, salt, spans or ()) for text, spans in zip_longest(texts, images)]
         return lambda: [States(each.outputs.data, each.num_cached_tokens) for each in (wait() for wait in pending)]
 
     def reply(self, prompt: Ids, sampling: Sampling, images: Spans = ()) -> Callable[[], Reply]:
@@ -139,7 +139,7 @@ class VllmEngine:
             detokenize=False,
             output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
         )
-        wait = self._submit(prompt, images, options)
+        wait = self._submit(prompt, options, images=images)
 
         def result() -> Reply:
             (output,) = wait().outputs
@@ -172,7 +172,7 @@ class VllmEngine:
             self._engine = None
             gc.collect()
 
-    def _submit(self, input_ids: Ids, images: Spans, options: Any, salt: str | None = None) -> Callable[[], Any]:
+    def _submit(self, input_ids: Ids, options: Any, salt: str | None = None, images: Spans = ()) -> Callable[[], Any]:
         request_id = str(next(self._numbers))
         place = self._waiting[request_id] = []
         prompt = self._prompt(input_ids, images, salt)
