@@ -11,6 +11,7 @@ import torch
 from click.testing import CliRunner
 
 from cachepipe.cli.main import main
+from cachepipe.core.documents import Tokenized
 from cachepipe.engines.vllm_engine import VllmEngine
 from cachepipe.on_policy import student_engine
 from cachepipe.on_policy.loader import OnPolicyLoader
@@ -21,7 +22,8 @@ SAMPLE, WRITE = OnPolicyLoader._sample, student_engine.write_for_engine
 def compared(self, questions, eos_ids):
     """Require the engine's replies to be the greedy ones of the model that is being trained."""
     replies, longest = SAMPLE(self, questions, eos_ids), self._spec.recipe.sample.max_new_tokens
-    own = self._objective.greedy_replies([each.prompt for each in questions], longest, in_lockstep=False)
+    prompts = [Tokenized.prompt(each.prompt) for each in questions]
+    own = self._objective.greedy_replies(prompts, longest, in_lockstep=False)
     assert [each.ids.tolist() for each in replies] == [each.tolist() for each in own]
     print("compared after step", self._objective.step, file=sys.stderr)
     return replies
