@@ -65,6 +65,11 @@ class Tokenized:
         """The ids by which prefixes are compared. Those of different images differ."""
         return keyed_ids(self.input_ids, self.images)
 
+    @property
+    def text_ids(self) -> NDArray[np.int64]:
+        """The ids without the images' spans. A model can read these without any pixels."""
+        return self.with_spans([self.input_ids[:0]] * len(self.images)).input_ids
+
     def collapsed(self) -> "Tokenized":
         """Return the document with one key in place of each image's span, which is the same for every model."""
         if not self.images:

@@ -9,13 +9,16 @@ import pytest
 import torch
 import transformers
 from PIL import Image as Pillow
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import cachepipe
+from cachepipe.config.models import ModelSettings
 from cachepipe.config.teacher import TeacherSettings
 from cachepipe.core.images import Image
 from cachepipe.engines.vllm_engine import _image_arguments
 from cachepipe.models.loading import ModelSource
+from cachepipe.models.saving import BadExportError, check_folder
+from cachepipe.training.run_folder.saved_models import read_probe
 from tests import commands, tiny
 from tests.images import families
 from tests.images.conftest import Album
@@ -203,6 +206,26 @@ def test_an_export_answers_in_transformers_with_its_own_processor(kind, settings
     towers = [{k: v for k, v in each.model.state_dict().items() if "vis" in k} for each in (plain, before)]
     is_frozen = all(torch.equal(weight, towers[1][name]) for name, weight in towers[0].items())
     assert is_frozen != ("student.train_image_tower" in settings)
+
+
+@pytest.mark.parametrize("kind", families.KINDS)
+def test_an_export_is_checked_on_text_and_must_have_its_tower(kind, seeing, album, tmp_path):
+    """Placeholders without pixels are unlike any real input, so rounding would seem to change the model too much."""
+    row = album.rows[0]
+    data = tiny.write_rows(album.folder / f"one-{kind}.jsonl", [row])
+    built = cachepipe.build_cache(teacher=seeing(kind), data=data, out=tmp_path / "c", eval_fraction=0)
+    run = cachepipe.train(student=seeing(kind), manifest=built, out=tmp_path / "run", steps=1, settings=BRIEF)
+    plain, probe = Reference(run.model, album.folder), read_probe(tmp_path / "run")
+    text = plain.processor.decode(probe)
+    assert plain.processor.image_token not in text and row["messages"][1]["content"] in text
+
+    expected = plain.model(probe[None]).logits[0].detach()
+    assert check_folder(Path(run.model), probe, expected, 1e-3, ModelSettings()) < 1e-6
+    weights = load_file(path := Path(run.model, "model.safetensors"))
+    del weights[next(name for name in weights if "vis" in name)]
+    save_file(weights, path)
+    with pytest.raises(BadExportError, match="has no weights"):
+        check_folder(Path(run.model), probe, expected, 1e-3, ModelSettings())
 
 
 @pytest.mark.parametrize("kind", families.KINDS)

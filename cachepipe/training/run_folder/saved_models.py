@@ -72,7 +72,7 @@ class Exports:
             self._remove_unlinked()
         if from_scratch or read_probe(self._folder) is None:
             document = probe()
-            record = {"source": document.source, "input_ids": document.input_ids[:PROBE_TOKENS].tolist()}
+            record = {"source": document.source, "input_ids": document.text_ids[:PROBE_TOKENS].tolist()}
             replace_text(self._folder / _PROBE, json.dumps(record) + "\n")
 
     def rewind(self, step: int) -> None:
