@@ -209,11 +209,11 @@ def test_an_export_answers_in_transformers_with_its_own_processor(kind, settings
 
 
 @pytest.mark.parametrize("kind", families.KINDS)
-def test_an_export_is_checked_on_text_and_must_have_its_tower(kind, seeing, album, tmp_path):
+def test_an_export_is_checked_on_text_and_must_have_its_tower(kind, seeing, tmp_path):
     """Placeholders without pixels are unlike any real input, so rounding would seem to change the model too much."""
-    row = album.rows[0]
-    data = tiny.write_rows(album.folder / f"one-{kind}.jsonl", [row])
-    built = cachepipe.build_cache(teacher=seeing(kind), data=data, out=tmp_path / "c", eval_fraction=0)
+    album = Album.made_in(tmp_path / "album", count=1)
+    (row,) = album.rows
+    built = cachepipe.build_cache(teacher=seeing(kind), data=album.file, out=tmp_path / "c", eval_fraction=0)
     run = cachepipe.train(student=seeing(kind), manifest=built, out=tmp_path / "run", steps=1, settings=BRIEF)
     plain, probe = Reference(run.model, album.folder), read_probe(tmp_path / "run")
     text = plain.processor.decode(probe)

@@ -88,9 +88,9 @@ class RowParser:
                 state.image_log.add(image.key)
             unread = state.unread_of(others, self._named_fields)
             row = Row(self.source, number, tuple(raw_row), content, self.file, context, unread)
-            if unread and self.image_reader and isinstance(content, Chat):
+            if unread and self.image_log and self.image_reader and isinstance(content, Chat):
                 images = (name for name in unread if self.image_reader.finds_image(others.get(name)))
-                state.image_log.unread = state.image_log.unread or next(images, "")
+                self.image_log.unread = self.image_log.unread or next(images, "")
             if isinstance(origin := raw_row.get("origin"), str) and "finish_reason" in raw_row:
                 row = replace(row, origin=origin)
             if self.keeps_others:

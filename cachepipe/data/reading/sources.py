@@ -104,7 +104,8 @@ class SourceOpener:
         seconds = self._storage.retry_seconds if is_set else _HUB_RETRY_SECONDS
         parser.image_log = images = ImageLog()
         stream = HubStream(source, parser, pinned=self._pinned, retry_seconds=seconds)
-        parser.image_log, fingerprint = None, self._with_rules(stream.fingerprint, parser.revised)
+        parser.image_log = None  # later reads are not logged
+        fingerprint = self._with_rules(stream.fingerprint, parser.revised)
         return OpenedSource(stream, fingerprint, stream.has_images, images.unread)
 
     @property
